@@ -1,0 +1,45 @@
+"""What every benchmark shares: a clock, the machine's description, and where the figures are kept."""
+
+import json
+import platform
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+RESULTS = Path(__file__).parent / "results"
+T = TypeVar("T")
+
+
+def timed(job: Callable[[], T]) -> tuple[T, float]:
+    """The job's result and its wall-clock seconds, queued GPU work included."""
+    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    synchronize()
+    start = time.perf_counter()
+    result = job()
+    synchronize()
+    return result, time.perf_counter() - start
+
+
+def machine() -> dict[str, Any]:
+    return {
+        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+    }
+
+
+def publish(name: str, rows: list[dict[str, Any]], folder: Path = RESULTS) -> None:
+    """Print the rows as a table, and keep them in `folder/name.json` with the machine that measured them."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    table = Table(*columns, title=name, box=None)
+    for row in rows:
+        table.add_row(*(f"{v:.4g}" if isinstance(v := row.get(key, ""), float) else str(v) for key in columns))
+    Console(width=200).print(table)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.json").write_text(json.dumps({"machine": machine(), "rows": rows}, indent=1) + "\n")
