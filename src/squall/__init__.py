@@ -1,0 +1,66 @@
+"""Defend image classifiers with randomness, and measure how robust a randomized classifier really is."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from squall import attacks, data, losses, transforms
+    from squall.checkpoints import load
+    from squall.defenses.barrage import Barrage
+    from squall.defenses.ensemble import Ensemble
+    from squall.defenses.noise import inject_noise
+    from squall.defenses.smoothing import Smoothing
+    from squall.evaluation.audit import audit
+    from squall.evaluation.result import Result
+    from squall.evaluation.scoring import score
+    from squall.evaluation.sweeps import sweep
+    from squall.threats import L2, Linf
+    from squall.training.loop import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "L2",
+    "Barrage",
+    "Ensemble",
+    "Linf",
+    "Result",
+    "Smoothing",
+    "attacks",
+    "audit",
+    "data",
+    "inject_noise",
+    "load",
+    "losses",
+    "score",
+    "sweep",
+    "train",
+    "transforms",
+]
+
+# Names resolve on first use, so that `squall --help` does not wait for PyTorch to import.
+_HOMES = {
+    "Barrage": "defenses.barrage",
+    "Ensemble": "defenses.ensemble",
+    "L2": "threats",
+    "Linf": "threats",
+    "Result": "evaluation.result",
+    "Smoothing": "defenses.smoothing",
+    "audit": "evaluation.audit",
+    "inject_noise": "defenses.noise",
+    "load": "checkpoints",
+    "score": "evaluation.scoring",
+    "sweep": "evaluation.sweeps",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"squall.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"squall.{name}")
+    raise AttributeError(f"module 'squall' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

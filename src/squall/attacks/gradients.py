@@ -1,0 +1,47 @@
+"""Gradient sources that differentiate the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from squall.attacks.loop import Reading
+from squall.losses import Loss
+
+Model = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Backprop:
+    """The mean gradient of `loss` over fresh draws (expectation over transformation, EoT).
+
+    Each draw is a call of its own, since copies of an image in one batch would share a draw of weight noise. Memory
+    therefore does not grow with `draws`. A gradient that is missing or not finite reads as zero.
+    """
+
+    model: Model
+    loss: Loss
+    draws: int = 1
+
+    def __call__(self, points: Tensor, labels: Tensor) -> Reading:
+        total = self.once(points, labels)
+        for _ in range(self.draws - 1):
+            total = Reading(*map(torch.add, total, self.once(points, labels)))
+        return total if self.draws == 1 else Reading(*(part / self.draws for part in total))
+
+    def once(self, points: Tensor, labels: Tensor) -> Reading:
+        with torch.enable_grad():
+            points = points.detach().requires_grad_()
+            logits = self.model(points)
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            loss = self.loss(logits, labels)
+            gradient = input_gradient(loss, points)
+        return Reading(loss.detach(), gradient.nan_to_num(0.0, 0.0, 0.0), logits.detach())
+
+
+def input_gradient(loss: Tensor, points: Tensor) -> Tensor:
+    """The gradient of the summed loss at `points`, or zeros where no gradient reaches them."""
+    if not loss.requires_grad:
+        return torch.zeros_like(points)
+    return torch.autograd.grad(loss.sum(), points, materialize_grads=True)[0]

@@ -1,0 +1,90 @@
+"""The one attack loop. A gradient source reads the model, a step rule moves, and the threat projects."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from squall.threats import Threat
+
+
+class Reading(NamedTuple):
+    """What a source learned at the current points, averaged over its draws."""
+
+    loss: Tensor  # (N,)
+    gradient: Tensor  # (N, C, H, W)
+    logits: Tensor  # (N, classes)
+
+
+@dataclass
+class Walk:
+    """The images that are still under attack. Every tensor has a row an image, so settled images can leave."""
+
+    threat: Threat
+    origin: Tensor
+    labels: Tensor
+    point: Tensor
+    index: Tensor  # each image's place in the batch that the attack was given
+    steps: int
+    step: int = 0
+    memory: dict[str, Tensor] = field(default_factory=dict)  # for rules and watchers: momentum, step sizes, ...
+
+    @property
+    def progress(self) -> float:
+        return self.step / self.steps
+
+    def keep(self, rows: Tensor) -> "Walk":
+        eps = self.threat.eps
+        return replace(
+            self,
+            threat=replace(self.threat, eps=eps[rows]) if isinstance(eps, Tensor) else self.threat,
+            origin=self.origin[rows],
+            labels=self.labels[rows],
+            point=self.point[rows],
+            index=self.index[rows],
+            memory={name: value[rows] for name, value in self.memory.items()},
+        )
+
+
+Source = Callable[[Tensor, Tensor], Reading]
+"""From points and labels to a reading."""
+
+Rule = Callable[[Walk, Reading], Tensor]
+"""The next points, before projection."""
+
+Watcher = Callable[[Walk, Reading], Tensor | None]
+"""Sees every reading, and may return a mask of the images that need no further step."""
+
+
+def ascend(
+    source: Source,
+    rule: Rule,
+    threat: Threat,
+    images: Tensor,
+    labels: Tensor,
+    *,
+    steps: int,
+    start: Tensor | None = None,
+    watchers: tuple[Watcher, ...] = (),
+) -> Tensor:
+    """Climb the source's loss from `start` (by default a random point) and return each image's last point.
+
+    Nothing is checked and no mode is changed. Without watchers nothing is read back from the device.
+    """
+    point = threat.start(images) if start is None else start
+    walk = Walk(threat, images, labels, point, torch.arange(len(images), device=images.device), steps)
+    final = torch.empty_like(images)
+    for step in range(steps):
+        walk.step = step
+        reading = source(walk.point, walk.labels)
+        for watcher in watchers:
+            settled = watcher(walk, reading)
+            if settled is not None and settled.any():
+                final[walk.index[settled]] = walk.point[settled]
+                if settled.all():
+                    return final
+                walk, reading = walk.keep(~settled), Reading(*(part[~settled] for part in reading))
+        walk.point = walk.threat.project(rule(walk, reading), walk.origin)
+    return final.index_copy_(0, walk.index, walk.point)

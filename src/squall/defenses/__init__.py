@@ -1,0 +1,1 @@
+"""Modules that make a classifier random: the barrage, learned noise, ensembles and smoothing."""

@@ -1,0 +1,1 @@
+"""Scoring and auditing a classifier."""

@@ -1,0 +1,86 @@
+"""Writing so that a kill or a full disk loses nothing finished, and reading what a release has stored."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+FORMAT = 1
+SETTINGS = "settings.json"
+PARTIAL = ".partial-"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write to. It takes the place of `path` only if the block finishes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(PARTIAL + path.name)
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Store `content`, stamped with the format version."""
+    write_text(path, json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """What `write_json` stored, less the stamp. Refuses a format from a later release."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ValueError(f"{path} does not exist; is {path.parent} the folder that the run wrote?") from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict) or not isinstance(version := content.pop("format", None), int):
+        raise ValueError(f"{path} has no `format` number, so Squall did not write it")
+    if version > FORMAT:
+        raise ValueError(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade Squall")
+    return content
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    # Cloning parts tied weights, which safetensors refuses to store.
+    parted = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    with replacing(path) as partial:
+        partial.write_bytes(safetensors.torch.save(parted, metadata))
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path)
+    except (FileNotFoundError, safetensors.SafetensorError) as error:
+        raise ValueError(f"{path} is not a whole safetensors file, and Squall loads no pickles: {error}") from None
+
+
+def claim(folder: Path, settings: Mapping[str, Any]) -> None:
+    """Reserve `folder` for a run with these settings, or check that the run in it has the same and may be resumed."""
+    wanted = json.loads(json.dumps(settings))
+    if (folder / SETTINGS).exists():
+        stored = read_json(folder / SETTINGS)
+        changes = [
+            f"{key} was {stored.get(key)} and is now {wanted.get(key)}"
+            for key in stored | wanted
+            if stored.get(key) != wanted.get(key)
+        ]
+        if changes:
+            raise ValueError(f"{folder} holds a run with other settings ({'; '.join(changes)}); choose another folder")
+    elif folder.is_file() or (folder.exists() and any(not file.name.startswith(".") for file in folder.iterdir())):
+        raise ValueError(f"{folder} already holds other files; choose a new or empty folder")
+    else:
+        write_json(folder / SETTINGS, wanted)
