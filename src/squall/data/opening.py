@@ -1,0 +1,81 @@
+"""Opening data in any of its forms."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from squall.checks import one_of
+from squall.data.arrays import read_npz
+from squall.data.folders import read_folders
+from squall.data.imageset import ImageSet
+from squall.data.labels import CLASSES_FILE, number_labels
+from squall.data.listing import SPLIT_NAMES, SPLITS, Listing, choose_split, is_litter
+from squall.data.resize import Resize
+from squall.data.sheets import read_sheet, read_text
+
+PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".bin", ".joblib")
+SHEETS = (".csv", ".tsv", ".txt")
+FORMS = "a folder of class folders, a CSV of `file` and `label`, Parquet, an .npz, or hf:NAME"
+
+
+def open_data(
+    source: str | Path, split: str = "test", *, resize: Resize | None = None, classes: Sequence[str] | None = None
+) -> ImageSet:
+    """List the images in `source` and number their labels. Pixels are decoded when they are read.
+
+    source: a folder of class folders, a CSV, a Parquet file or folder, an .npz, or `hf:NAME`.
+    split: "train" or "test". Data without splits is used whole.
+    resize: the model's own resize. Without one, all images must have the same size.
+    classes: the model's class names, in the order of its outputs; by default the lines of a `classes.txt` beside
+        the data. Without either, labels that are names are sorted for "train" and refused for "test", since a
+        guess at a trained model's order would give a wrong accuracy.
+    """
+    one_of(SPLITS, split=split)
+    if classes is not None and (isinstance(classes, str) or not all(isinstance(name, str) for name in classes)):
+        raise ValueError(f"classes={classes!r:.60} must be a list of names, in the order of the model's outputs")
+    if isinstance(source, str) and source.startswith("hf:"):
+        from squall.data.hub import read_hub
+
+        listing = read_hub(source.removeprefix("hf:"), split)
+    else:
+        path = Path(source).expanduser().absolute()
+        try:
+            listing = _read_folder(path, split) if path.is_dir() else _read_file(path, split)
+            classes = _classes_beside(path) if classes is None else classes
+        except OSError as error:
+            raise ValueError(f"{source} cannot be read: {error}") from None
+    if not listing.names:
+        raise ValueError(f"{source} lists no images; add some, or give other data")
+    return ImageSet(listing, number_labels(listing, classes, training=split == "train"), resize)
+
+
+def _read_file(path: Path, split: str) -> Listing:
+    suffix = path.suffix.lower()
+    if suffix in PICKLES:
+        raise ValueError(f"{path} is a pickle, which can run any code, so Squall does not load it; give {FORMS}")
+    if not path.exists():
+        raise ValueError(f"{path} does not exist; give {FORMS}")
+    if suffix in SHEETS:
+        return read_sheet(path, split)
+    if suffix == ".npz":
+        return read_npz(path, split)
+    if suffix == ".parquet":
+        from squall.data.parquet import read_parquet
+
+        return read_parquet(path, split)
+    raise ValueError(f"{path} is in no format that Squall reads; give {FORMS}")
+
+
+def _read_folder(folder: Path, split: str) -> Listing:
+    from squall.data.parquet import parquet_files, read_parquet
+
+    sheets = {file.stem.lower(): file for file in folder.glob("*.[ct]sv") if not is_litter(file.name)}
+    if parts := sheets.keys() & SPLIT_NAMES:
+        return read_sheet(sheets[choose_split(parts, split, folder) or ""], split)
+    if "labels" in sheets:
+        return read_sheet(sheets["labels"], split)
+    return read_parquet(folder, split) if parquet_files(folder) else read_folders(folder, split)
+
+
+def _classes_beside(path: Path) -> list[str] | None:
+    file = (path if path.is_dir() else path.parent) / CLASSES_FILE
+    return [line.strip() for line in read_text(file).splitlines() if line.strip()] if file.is_file() else None

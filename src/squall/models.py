@@ -1,0 +1,205 @@
+"""Opening a model from the words that name it on the command line."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import nn
+
+from squall.data.opening import PICKLES
+from squall.data.resize import Resize
+from squall.files import read_json
+from squall.nets.normalize import Normalize
+from squall.nets.pretrained import Classifier, hf_classifier, timm_classifier
+
+FORMS = "file.py:function, package.module:function, timm:NAME, hf:NAME, or a training run's folder"
+WRITE_A_LOADER = "write a function that builds the model and loads its weights, and give it as file.py:function"
+USER_MODULE = "squall_user_"
+
+
+def open_model(
+    spec: str,
+    *,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    size: int | Sequence[int] | None = None,
+) -> Classifier:
+    """The classifier that `spec` names.
+
+    spec: `file.py:function`, `package.module:function`, `timm:NAME`, `hf:NAME`, or a training run's folder.
+        The function takes no arguments and returns an `nn.Module`, which stays in its mode, or a `Classifier`.
+    mean, std: the normalisation to put in front of a function's model that expects normalised images.
+    size: the input size, as one side or as height and width.
+    """
+    spec = str(spec)
+    if (mean is None) != (std is None):
+        raise ValueError("mean and std go together; give both or neither")
+    normalize = None if mean is None or std is None else Normalize(mean, std)
+    library, _, name = spec.partition(":")
+    from_library = library in ("timm", "hf") and bool(name)
+    is_run = bool(spec) and Path(spec).expanduser().is_dir()
+    if normalize is not None and (from_library or is_run):
+        raise ValueError(f"{spec} normalises its own input; leave out mean and std")
+
+    if from_library:
+        classifier = timm_classifier(name) if library == "timm" else hf_classifier(name)
+    else:
+        classifier = _from_run(Path(spec).expanduser()) if is_run else _from_code(spec)
+    if normalize is not None:
+        classifier = _normalized(classifier, normalize)
+    if size is not None:
+        classifier = _resized(classifier, size)
+        if from_library:
+            _check_size(classifier, spec)
+    return classifier
+
+
+def _normalized(classifier: Classifier, normalize: Normalize) -> Classifier:
+    if any(isinstance(layer, Normalize) for layer in classifier.module.modules()):
+        raise ValueError("the model already has a Normalize layer; leave out mean and std")
+    module = nn.Sequential(normalize, classifier.module)
+    module.training = normalize.training = classifier.module.training  # `train()` would reset the layers inside.
+    return replace(classifier, module=module)
+
+
+def _resized(classifier: Classifier, size: int | Sequence[int]) -> Classifier:
+    sides = tuple(size) if isinstance(size, Sequence) else (size,)
+    if len(sides) not in (1, 2):
+        raise ValueError(f"size={size!r} must be one side, or a height and a width")
+    shape = (sides[0], sides[-1])
+    return replace(classifier, resize=replace(classifier.resize, size=shape) if classifier.resize else Resize(shape))
+
+
+def _check_size(classifier: Classifier, spec: str) -> None:
+    if resize := classifier.resize:
+        try:
+            with torch.no_grad():
+                classifier.module(torch.zeros(1, resize.channels or 3, *resize.size))
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise ValueError(f"{spec} does not take size {resize.size} ({error}); leave out the size") from None
+
+
+def _from_run(folder: Path) -> Classifier:
+    if (folder / "preprocessor_config.json").exists():
+        raise ValueError(f"{folder} holds a transformers model; give it as hf:{folder}")
+    config = read_json(folder / "config.json")
+
+    from squall.checkpoints import load
+
+    try:
+        resize = Resize(**config["resize"]) if config.get("resize") else None
+    except TypeError as error:
+        raise ValueError(f"`resize` in {folder / 'config.json'} is not valid ({error}); restore the file") from None
+    return Classifier(load(folder), resize, config.get("classes"))
+
+
+def _from_code(spec: str) -> Classifier:
+    place, _, name = spec.rpartition(":")
+    for path in map(Path, (spec, place)):
+        if path.suffix.lower() in PICKLES and (path.exists() or path == Path(spec)):
+            raise ValueError(
+                f"{path} is a pickle, which can run any code, so Squall does not load it; {WRITE_A_LOADER}"
+            )
+    if spec.endswith(".safetensors"):
+        raise ValueError(f"{spec} holds only weights; give the folder of the run that wrote it, or {WRITE_A_LOADER}")
+    if spec.endswith(".py"):
+        raise ValueError(f"{spec} needs the name of the function that builds the model, as in {spec}:load")
+    is_file = place.endswith(".py")
+    if not name.isidentifier() or not (is_file or all(map(str.isidentifier, place.split(".")))):
+        raise ValueError(f"there is no model {spec!r}; give {FORMS}")
+    file = Path(place).expanduser().resolve()
+    if is_file and not file.is_file():
+        raise ValueError(f"{file} does not exist; check the path in {spec}")
+
+    with _importing_from(file.parent if is_file else Path.cwd()):
+        with _users_code(f"importing {place}"):
+            module = _import_file(file) if is_file else importlib.import_module(place)
+        built = _attribute(module, name, place)
+        if callable(built) and not isinstance(built, nn.Module):
+            with _users_code(f"calling {spec} with no arguments"):
+                built = built()
+    if isinstance(built, Classifier):
+        return built
+    if not isinstance(built, nn.Module):
+        raise ValueError(f"{spec} gave a {type(built).__name__}; it must return the model, as a torch.nn.Module")
+    names = getattr(built, "classes", None)
+    named = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return Classifier(built, None, list(names) if names and named else None)
+
+
+def _attribute(module: ModuleType, name: str, place: str) -> object:
+    if not hasattr(module, name):
+        functions = inspect.getmembers(module, inspect.isfunction)
+        own = [key for key, function in functions if function.__module__ == module.__name__]
+        cure = f"choose from {', '.join(own)}" if own else "add a function of that name that returns the model"
+        raise ValueError(f"{place} has no `{name}`; {cure}")
+    return getattr(module, name)
+
+
+def _import_file(file: Path) -> ModuleType:
+    _forget_other_siblings(file.parent)
+    # A name of its own keeps a file such as `models.py` from replacing a module that is in use.
+    name = USER_MODULE + hashlib.sha256(bytes(file)).hexdigest()[:12]
+    found = importlib.util.spec_from_file_location(name, file)
+    if found is None or found.loader is None:
+        raise ImportError(f"{file} is not a Python source file")
+    sys.modules[name] = module = importlib.util.module_from_spec(found)  # Dataclasses look their module up here.
+    found.loader.exec_module(module)
+    return module
+
+
+def _forget_other_siblings(folder: Path) -> None:
+    """Keep the `net.py` beside a model that was opened earlier from standing in for the one in `folder`."""
+    files = {name: vars(module).get("__file__") for name, module in list(sys.modules.items()) if module is not None}
+    others = {Path(file).parent for name, file in files.items() if file and name.startswith(USER_MODULE)} - {folder}
+    for name, file in files.items():
+        top = name.partition(".")[0]
+        for other in others:
+            was_sibling = file and (Path(file) == other / f"{top}.py" or Path(file).is_relative_to(other / top))
+            if was_sibling and ((folder / f"{top}.py").exists() or (folder / top).is_dir()):
+                sys.modules.pop(name, None)
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Search `folder` first for the block, and last from then on, for imports that the model makes as it runs."""
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+
+
+@contextmanager
+def _users_code(doing: str) -> Iterator[None]:
+    """Turn a failure in the user's code into one message that points at their line."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        libraries = (sys.prefix, sys.base_prefix, __file__, "<")
+        theirs = [frame for frame in frames if not frame.filename.startswith(libraries)]
+        where = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
+        raise ValueError(f"{doing} raised {type(error).__name__}{where}: {error}; {_cure(error)}") from error
+
+
+def _cure(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return 'put the script\'s own work under `if __name__ == "__main__":`'
+    if isinstance(error, ModuleNotFoundError):
+        return "install it, or check its name"
+    if isinstance(error, ImportError) and "relative import" in str(error):
+        return "give it as package.module:function"
+    return "correct that, so that the function returns the model"

@@ -1,0 +1,140 @@
+"""Classifiers from timm and transformers, each with its own resize, normalisation and class names."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from squall.checks import at_least
+from squall.data.pixels import pixels_of
+from squall.data.resize import Resize
+from squall.nets.normalize import Normalize
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A model, and what is known about its input and output.
+
+    module: from float `(N, C, H, W)` images in [0, 1] to `(N, classes)` logits.
+    resize: how to bring an image to its input size; None to leave images as they are.
+    classes: the name of each output, or None.
+    """
+
+    module: nn.Module
+    resize: Resize | None = None
+    classes: list[str] | None = None
+
+
+def timm_classifier(name: str, *, pretrained: bool = True, classes: int | None = None) -> Classifier:
+    """A timm model in eval mode. With `classes`, it gets a new, untrained head of that many outputs."""
+    import timm
+
+    if classes is not None:
+        at_least(1, classes=classes)
+    name = f"hf-hub:{name}" if "/" in name and ":" not in name else name
+    try:
+        net: Any = timm.create_model(name, pretrained=pretrained)
+    except Exception as error:  # timm and the hub client have no common base for their errors.
+        cure = "check the name with timm.list_pretrained(), and the connection"
+        raise ValueError(f"timm:{name} cannot be loaded ({error}); {cure}") from None
+    if classes is not None:
+        net.reset_classifier(classes)
+    elif not net.num_classes:
+        raise ValueError(f"timm:{name} gives features and has no classifier; choose a fine-tuned model")
+
+    config = timm.data.resolve_model_data_config(net)
+    if config["crop_mode"] not in ("center", "squash") or config["crop_pct"] > 1:
+        raise ValueError(f"timm:{name} pads its images, which Squall's resize does not; load it in a file of your own")
+    channels, height, width = config["input_size"]
+    squash = config["crop_mode"] == "squash"
+    resize = Resize((height, width), config["crop_pct"], config["interpolation"], channels, squash)
+    module = nn.Sequential(Normalize(config["mean"], config["std"]), net).eval()
+    return Classifier(module, resize, _timm_classes(net) if classes is None else None)
+
+
+def _timm_classes(net: Any) -> list[str] | None:
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    if isinstance(names := net.pretrained_cfg.get("label_names"), list):
+        return names
+    subset = infer_imagenet_subset(net)
+    return list(ImageNetInfo(subset).label_descriptions()) if subset else None
+
+
+class Logits(nn.Module):
+    """A transformers model that returns just its logits."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(pixel_values=images).logits
+
+
+def hf_classifier(name: str) -> Classifier:
+    """A transformers image classifier in eval mode, from the hub or a local folder with safetensors weights."""
+    try:
+        from transformers import AutoImageProcessor, AutoModelForImageClassification
+    except ImportError:
+        raise ValueError(f"hf:{name} needs the `transformers` library; run pip install 'squall[hf]'") from None
+
+    try:
+        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        net, loading = AutoModelForImageClassification.from_pretrained(
+            name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:  # As with timm.
+        cure = "check the name and the connection, and that it is an image classifier with safetensors weights"
+        raise ValueError(f"hf:{name} cannot be loaded ({error}); {cure}") from None
+    if missing := sorted(key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")):
+        raise ValueError(f"hf:{name} has no trained weights for {missing[0]}; choose a fine-tuned classifier")
+    if net.config.model_type == "timm_wrapper":
+        raise ValueError(f"hf:{name} is a timm model; give it as timm:{name}")
+
+    resize = _hf_resize(processor, getattr(net.config, "num_channels", 3))
+    normalizes = getattr(processor, "do_normalize", False)
+    normalize = Normalize(processor.image_mean, processor.image_std) if normalizes else Normalize(0, 1)
+    if resize is None or not _matches(processor, resize, normalize):
+        raise ValueError(
+            f"hf:{name} prepares images with a {type(processor).__name__}, whose steps Squall cannot reproduce; "
+            "load it in a file of your own, with those steps inside the model"
+        )
+    names = [net.config.id2label[number] for number in range(net.config.num_labels)]
+    unnamed = names == [f"LABEL_{number}" for number in range(len(names))]
+    return Classifier(nn.Sequential(normalize, Logits(net.float())).eval(), resize, None if unnamed else names)
+
+
+def _hf_resize(processor: Any, channels: int) -> Resize | None:
+    """The resize that a processor's settings describe, or None where they describe another kind."""
+    size = dict(getattr(processor, "size", None) or {})
+    shortest, crop = size.get("shortest_edge"), getattr(processor, "crop_pct", None)
+    height, width = (shortest, shortest) if shortest else (size.get("height"), size.get("width"))
+    if not height or not width:
+        return None
+    squash = not shortest
+    if shortest and crop:
+        if shortest >= 384 and "ConvNext" in type(processor).__name__:
+            crop, squash = 1.0, True
+    elif getattr(processor, "do_center_crop", False):
+        kept = dict(processor.crop_size)
+        crop = min(1.0, kept["height"] / height)
+        if math.floor(kept["height"] / crop) < height:
+            crop = math.nextafter(crop, 0)
+        height, width = kept["height"], kept["width"]
+    interpolation = Image.Resampling(processor.resample).name.lower()
+    return Resize((height, width), crop or 1.0, interpolation, channels, squash, round_down=True)
+
+
+def _matches(processor: Any, resize: Resize, normalize: Normalize) -> bool:
+    """Whether the processor does to a test image what Squall will. Its settings alone do not tell all that it does."""
+    blotches = np.random.default_rng(0).integers(0, 256, (15, 20, 3), np.uint8)
+    image = Image.fromarray(blotches).resize((403, 300), Image.Resampling.BILINEAR)
+    image = image.convert("L") if resize.channels == 1 else image
+    theirs = processor(image, return_tensors="pt")["pixel_values"][0]
+    ours = torch.tensor(pixels_of(image, resize, resize.channels)) / 255
+    return theirs.shape == ours.shape and bool((theirs * normalize.std + normalize.mean - ours).abs().mean() < 1 / 255)
