@@ -159,14 +159,16 @@ def _import_file(file: Path) -> ModuleType:
 
 def _forget_other_siblings(folder: Path) -> None:
     """Keep the `net.py` beside a model that was opened earlier from standing in for the one in `folder`."""
-    files = {name: vars(module).get("__file__") for name, module in list(sys.modules.items()) if module is not None}
-    others = {Path(file).parent for name, file in files.items() if file and name.startswith(USER_MODULE)} - {folder}
-    for name, file in files.items():
+    loaded = dict(sys.modules)
+    users = [module for name, module in loaded.items() if name.startswith(USER_MODULE)]
+    others = {Path(inspect.getfile(module)).parent for module in users} - {folder}
+    siblings = {path.name.removesuffix(".py") for path in folder.iterdir()}
+    for name, module in loaded.items():
         top = name.partition(".")[0]
-        for other in others:
-            was_sibling = file and (Path(file) == other / f"{top}.py" or Path(file).is_relative_to(other / top))
-            if was_sibling and ((folder / f"{top}.py").exists() or (folder / top).is_dir()):
-                sys.modules.pop(name, None)
+        if top in siblings and (file := getattr(module, "__file__", None)):
+            homes = (other / place for other in others for place in (top, f"{top}.py"))
+            if any(map(Path(file).is_relative_to, homes)):
+                del sys.modules[name]
 
 
 @contextmanager

@@ -4,7 +4,9 @@ import copy
 import hashlib
 import operator
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -17,6 +19,8 @@ from squall.data.listing import Listing
 from squall.data.pixels import channels_of, decode
 from squall.data.resize import Resize
 from squall.seeding import derive
+
+THREADED_PIXELS = 96 * 96
 
 Indices = Sequence[int] | Tensor | np.ndarray
 
@@ -144,5 +148,13 @@ class _Decoder:
         return torch.from_numpy(images)
 
     def _decode(self, rows: list[int]) -> Iterator[np.ndarray]:
-        for row, stored in zip(rows, self.listing.store.fetch(rows), strict=True):
-            yield decode(stored, self.listing.names[row], self.resize, self.channels)
+        one = partial(decode, resize=self.resize, channels=self.channels)
+        stored, names = iter(self.listing.store.fetch(rows)), (self.listing.names[row] for row in rows)
+        threads = min(torch.get_num_threads(), len(rows))
+        # Pillow frees the interpreter only while it decodes and resizes, which for small images is over at once.
+        if threads <= 1 or self.shape[1] * self.shape[2] < THREADED_PIXELS:
+            yield from map(one, stored, names)
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            while block := list(islice(stored, 16 * threads)):
+                yield from pool.map(one, block, islice(names, len(block)))

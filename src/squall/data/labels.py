@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ from squall.data.listing import Listing
 
 CLASSES_FILE = "classes.txt"
 GIVE_ORDER = f"list the model's classes in its order, one a line, in a {CLASSES_FILE} beside the data"
-_NUMBER = re.compile(r"[+-]?\d{1,18}([.,]0)?|[+-]?\d{1,18}\.0+", re.ASCII)
+_NUMBER = re.compile(r"[+-]?\d+([.,](?!\d{3}$)\d+)?([eE][+-]?\d+)?")  # 1.000 could be one or a thousand.
 _WORDNET_ID = re.compile(r"n\d{8}")
 
 
@@ -36,12 +37,14 @@ def number_labels(listing: Listing, classes: Sequence[str] | None, training: boo
     labels = _as_text(listing.labels, listing.names, "label")
     targets = _as_text(listing.targets or [], listing.names, "target")
     written = sorted({*labels, *targets})
-    numeric = all(map(_NUMBER.fullmatch, written))
+    numeric = all(map(_is_number, written))
+    if not numeric and not any(map(_is_number, classes or listing.classes or ())):
+        _refuse_stray_text(written, [*labels, *targets], listing.names)
 
     if numeric and listing.classes:
         numbers, mapping = _through_stored_names(written, listing.classes, classes)
         classes = classes or listing.classes
-    elif numeric and not (classes and all(map(_NUMBER.fullmatch, classes))):
+    elif numeric and not (classes and _named_by_numbers(classes, written)):
         numbers, mapping = _as_numbers(written, classes), {}
         if training and not classes:
             _refuse_counting_from_one(numbers.values())
@@ -63,8 +66,27 @@ def _as_text(labels: Sequence[Any], names: Sequence[str], role: str) -> list[str
     return [label if isinstance(label, str) else str(int(label)) for label in labels]
 
 
+def _is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text)) and (value := float(text.replace(",", "."))).is_integer() and abs(value) < 1e15
+
+
 def _whole(text: str) -> int:
-    return int(re.split("[.,]", text)[0])
+    return int(float(text.replace(",", ".")))
+
+
+def _named_by_numbers(classes: Sequence[str], written: list[str]) -> bool:
+    """Whether the numbers are names, as for a model whose two classes are "3" and "7"."""
+    return all(map(_is_number, classes)) or set(written) <= set(classes)
+
+
+def _refuse_stray_text(written: list[str], texts: list[str], names: Sequence[str]) -> None:
+    """An "n/a" among class numbers must not turn them all into names."""
+    strays = [label for label in written if not _is_number(label)]
+    if len(strays) < len(written) / 2:
+        raise ValueError(
+            f"most labels are class numbers, but {names[texts.index(strays[0]) % len(names)]} has {strays[0]!r}; "
+            f"write it in plain digits or, if they are all names, {GIVE_ORDER}"
+        )
 
 
 def _as_numbers(written: list[str], classes: Sequence[str] | None) -> dict[str, int]:
@@ -96,9 +118,8 @@ def _through_stored_names(
 
 
 def _own_classes(written: list[str], training: bool) -> Sequence[str]:
-    names = [label for label in written if not _NUMBER.fullmatch(label)]
-    if len(names) < len(written) / 2:
-        raise ValueError(f"most labels are numbers, but {names[0]!r} is not a whole number; correct it or {GIVE_ORDER}")
+    if training and len(written) == 1:
+        raise ValueError(f"every image has the label {written[0]!r}; training needs at least two classes")
     if training:
         return written
     if all(map(_WORDNET_ID.fullmatch, written)) and set(written) <= set(_imagenet().label_names()):
@@ -168,7 +189,9 @@ def _inverted(keys_of_classes: Iterable[Collection[str]]) -> dict[str, set[int]]
 
 
 def _key(name: str) -> str:
-    return str(_whole(name)) if _NUMBER.fullmatch(name) else re.sub(r"[\s_-]+", " ", name.casefold()).strip()
+    if _is_number(name):
+        return str(_whole(name))
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
 
 
 def _keys(name: str) -> set[str]:

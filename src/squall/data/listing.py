@@ -57,7 +57,10 @@ class Files:
 
 
 def stamp_files(paths: Iterable[Path]) -> list[tuple[int, int]]:
-    return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
+    try:
+        return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
+    except OSError as error:
+        raise ValueError(f"{error.filename} cannot be read ({error.strerror}); restore it") from None
 
 
 def is_litter(name: str) -> bool:

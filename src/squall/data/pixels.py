@@ -2,6 +2,8 @@
 
 import io
 import struct
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +17,7 @@ from squall.checks import as_images
 from squall.data.resize import Resize
 
 MOST_PIXELS = 100_000_000
-_TOO_LARGE = f"is over the limit of {MOST_PIXELS // 10**6} megapixels; shrink it or leave it out"
+_FILTERS = threading.Lock()
 
 Stored = Path | bytes | np.ndarray
 """An image as its source holds it: a file, a file's content, or `(C, H, W)` pixels as uint8 or floats in [0, 1]."""
@@ -82,12 +84,16 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 def _opened(stored: Path | bytes, name: str) -> Iterator[Image.Image]:
     """Open an image. Whatever goes wrong with it, here or in the block, becomes an error that names it."""
     try:
-        with Image.open(io.BytesIO(stored) if isinstance(stored, bytes) else stored) as image:
+        # Pillow warns a little below the limit that is enforced here. Warning filters are shared by all threads.
+        with _FILTERS, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(stored) if isinstance(stored, bytes) else stored)
+        with image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise ValueError(f"the image {name} {_TOO_LARGE}") from None
+        limit = f"{MOST_PIXELS // 10**6} megapixels"
+        raise ValueError(f"the image {name} is over the limit of {limit}; shrink it or leave it out") from None
     except FileNotFoundError:
         raise ValueError(f"the image {name} does not exist; restore it or correct its path") from None
     except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 from pathlib import Path, PureWindowsPath
 
 from squall.data.listing import (
@@ -34,6 +35,8 @@ def read_sheet(path: Path, split: str) -> Listing:
     parts = [part.lower() for part in column(("split",))]
     if chosen := choose_split([part for part in parts if part in SPLIT_NAMES], split, path):
         rows = [row for row, part in zip(rows, parts, strict=True) if part == chosen]
+    elif len(set(parts)) > 1:
+        raise ValueError(f"the `split` column of {path} has no `{split}`; write train or test in it, or remove it")
     rows = [row for row, file in zip(rows, column(FILE_COLUMNS), strict=True) if not _names_litter(file)]
 
     files, labels, targets = column(FILE_COLUMNS), column(LABEL_COLUMNS), column(TARGET_COLUMNS)
@@ -91,8 +94,10 @@ def _locate(file: str, sheet: Path, line: int) -> str:
     if written.drive:  # The folder has left the Windows machine that wrote the sheet: keep the longest tail that fits.
         places += ["/".join(written.parts[start:]) for start in range(1, len(written.parts))]
     for place in places:
-        if (sheet.parent / place).is_file():
-            return place
+        # macOS stores an accent apart from its letter, and other systems store the two as one character.
+        for spelled in (place, unicodedata.normalize("NFC", place), unicodedata.normalize("NFD", place)):
+            if (sheet.parent / spelled).is_file():
+                return spelled
     raise ValueError(
         f"{sheet}, line {line}, lists {file}, which does not exist; "
         f"restore it, or give its path from {sheet.parent.resolve()}, extension included"
