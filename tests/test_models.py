@@ -1,12 +1,15 @@
 import sys
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from squall import checkpoints
 from squall.data import Resize, read_image
 from squall.models import open_model
+from squall.nets import registry
 from squall.nets.normalize import Normalize
 from squall.nets.pretrained import timm_classifier
 
@@ -100,6 +103,15 @@ def test_faults_in_a_file_are_one_message(tmp_path, text, message):
 def test_bad_requests_are_refused(spec, options, message):
     with pytest.raises(ValueError, match=message):
         open_model(spec, **options)
+
+
+def test_a_run_brings_its_weights_resize_and_classes(tmp_path):
+    net, resize = registry.build("resnet20", classes=2, channels=1, width=4).eval(), Resize((8, 8), channels=1)
+    blueprint = checkpoints.Blueprint(net="resnet20", width=4, shape=(1, 8, 8), outputs=2)
+    checkpoints.save(tmp_path, net.state_dict(), blueprint, {"classes": ["b", "a"], "resize": asdict(resize)})
+    classifier, images = open_model(str(tmp_path)), torch.rand(2, 1, 8, 8)
+    assert (classifier.resize, classifier.classes) == (resize, ["b", "a"])
+    assert torch.equal(classifier.module(images), net(images))
 
 
 def test_a_folder_that_is_not_a_run_is_refused(tmp_path):
