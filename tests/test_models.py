@@ -6,7 +6,6 @@ import pytest
 import torch
 from PIL import Image
 
-from squall import checkpoints
 from squall.data import Resize, read_image
 from squall.models import open_model
 from squall.nets import registry
@@ -106,6 +105,8 @@ def test_bad_requests_are_refused(spec, options, message):
 
 
 def test_a_run_brings_its_weights_resize_and_classes(tmp_path):
+    from squall import checkpoints
+
     net, resize = registry.build("resnet20", classes=2, channels=1, width=4).eval(), Resize((8, 8), channels=1)
     blueprint = checkpoints.Blueprint(net="resnet20", width=4, shape=(1, 8, 8), outputs=2)
     checkpoints.save(tmp_path, net.state_dict(), blueprint, {"classes": ["b", "a"], "resize": asdict(resize)})
