@@ -1,0 +1,96 @@
+"""A trained model on disk: `model.safetensors`, and the `config.json` that says how to build it. Nothing is pickled."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from torch import Tensor, nn
+
+from squall import files
+from squall.defenses.barrage import Barrage
+from squall.defenses.noise import Noisy, inject_noise
+from squall.nets import registry
+from squall.seeding import seeded
+
+WEIGHTS = "model.safetensors"
+CONFIG = "config.json"
+
+
+class Blueprint(BaseModel):
+    """How to build a model, short of its weights. `net` is None for a network of the user's own."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    net: str | None
+    width: PositiveInt
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt]  # of one image
+    outputs: PositiveInt
+    noise: str = "none"
+    rank: int = 0
+    per_layer: bool = False
+    barrage: int = 0
+    exclude: tuple[str, ...] = ()
+
+    def defend(self, net: nn.Module, example: Tensor) -> nn.Module:
+        """`net` with the noise in it and the barrage in front of it."""
+        if self.noise != "none":
+            net = inject_noise(net, self.rank, self.noise, example=example, per_layer=self.per_layer)
+        return nn.Sequential(Barrage(self.barrage, exclude=self.exclude), net) if self.barrage else net
+
+
+def split_barrage(model: nn.Module) -> tuple[nn.Module, nn.Module]:
+    """The barrage at the front of `model`, or else the identity, and all that follows it."""
+    if type(model) is nn.Sequential and len(model) > 1 and isinstance(model[0], Barrage):
+        return model[0], model[1] if len(model) == 2 else model[1:]
+    return nn.Identity(), model
+
+
+def undefended(model: nn.Module) -> nn.Module:
+    """A copy of the network in `model`, without the barrage and the noise."""
+    net = split_barrage(model)[1]
+    return net.without_noise() if isinstance(net, Noisy) else deepcopy(net)
+
+
+def save(folder: Path, weights: Mapping[str, Tensor], blueprint: Blueprint, notes: Mapping[str, Any]) -> None:
+    """Write a checkpoint. `notes` join the blueprint at the top level of config.json."""
+    files.write_tensors(folder / WEIGHTS, weights)
+    files.write_json(folder / CONFIG, {"model": blueprint.model_dump(), **notes})
+
+
+def read_blueprint(folder: Path) -> Blueprint:
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file; give the folder that holds {WEIGHTS} and {CONFIG}. No pickle is loaded")
+    try:
+        return Blueprint.model_validate(files.read_json(folder / CONFIG).get("model"))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, ("model", *fault["loc"])))
+        raise ValueError(f"{folder / CONFIG} is not that of a training run: {key}: {fault['msg']}") from None
+
+
+def load(folder: str | Path, net: nn.Module | None = None) -> nn.Module:
+    """The classifier that a training run saved, with its defences, on the CPU and in eval mode.
+
+    It maps images `(N, C, H, W)` in [0, 1] to logits. Loading neither seeds nor advances any generator. A checkpoint
+    holds no code, so a run that trained a module of your own needs a like one as `net`, which is left unchanged.
+    """
+    folder = Path(folder).expanduser()
+    blueprint = read_blueprint(folder)
+    with seeded(0, "load"):  # building draws starting weights, which must not use up the host's draws
+        if net is not None:
+            net = deepcopy(net).to("cpu", torch.float32)
+        elif blueprint.net is None:
+            raise ValueError(f"{folder} holds weights for a module of your own; use squall.load(folder, net=YourNet())")
+        else:
+            channels, width = blueprint.shape[0], blueprint.width
+            net = registry.build(blueprint.net, classes=blueprint.outputs, channels=channels, width=width)
+        model = blueprint.defend(net, torch.rand(1, *blueprint.shape))
+    try:
+        model.load_state_dict(files.read_tensors(folder / WEIGHTS))
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        raise ValueError(f"{folder / WEIGHTS} is for another network; give the one trained. {cause:.300}") from None
+    return model.eval()

@@ -1,0 +1,83 @@
+"""The CIFAR ResNets of He et al. (2016), for images of any size and number of channels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from squall.nets.normalize import Normalize
+
+
+def convolution(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> nn.Conv2d:
+    """A convolution that keeps the size at stride 1, with He's start and no bias."""
+    layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return layer
+
+
+def centring(channels: int) -> nn.Module:
+    """Pixels to about zero mean and unit variance. A BatchNorm soon follows, so the data's own figures add nothing."""
+    return Normalize((0.5,) * channels, (0.25,) * channels)
+
+
+class ConvNorm(nn.Module):
+    """A convolution and its BatchNorm. On stored statistics they run as one convolution, which speeds up attacks."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = convolution(inputs, outputs, stride)
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv, norm = self.conv, self.norm
+        if not self.foldable():
+            return norm(conv(x))
+        scale = norm.weight * torch.rsqrt(norm.get_buffer("running_var") + norm.eps)
+        bias = norm.bias - norm.get_buffer("running_mean") * scale
+        return F.conv2d(x, conv.weight * scale.view(-1, 1, 1, 1), bias, conv.stride, conv.padding)
+
+    def foldable(self) -> bool:
+        """Folding skips both layers' calls, so nothing may have replaced or hooked them, as activation noise does."""
+        plain = type(self.conv) is nn.Conv2d and type(self.norm) is nn.BatchNorm2d and not self.norm.training
+        return plain and not any(layer._forward_hooks or layer._forward_pre_hooks for layer in (self.conv, self.norm))
+
+
+class Block(nn.Module):
+    """Two convolutions beside a shortcut without weights, which subsamples and pads the channels with zeros."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = ConvNorm(inputs, outputs, stride)
+        self.second = ConvNorm(outputs, outputs)
+        self.stride, self.added = stride, outputs - inputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortcut = (
+            x if self.stride == 1 else F.pad(x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, 0, self.added))
+        )
+        return (self.second(self.first(x).relu_()) + shortcut).relu_()
+
+
+class ResNet(nn.Module):
+    """Images `(N, channels, H, W)` in [0, 1] to logits `(N, classes)`. The three stages have 1, 2 and 4 `width`s."""
+
+    def __init__(self, depth: int = 20, *, classes: int = 10, channels: int = 3, width: int = 16) -> None:
+        super().__init__()
+        if depth < 8 or depth % 6 != 2:
+            raise ValueError(f"depth={depth} is not that of a CIFAR ResNet; use 6n + 2, such as 8, 20 or 56")
+        self.normalize = centring(channels)
+        self.stem = ConvNorm(channels, width)
+        self.blocks = nn.Sequential(*(Block(*sizes) for sizes in stages(width, width, (depth - 2) // 6)))
+        self.head = nn.Linear(4 * width, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.blocks(self.stem(self.normalize(images)).relu_()).mean((2, 3)))
+
+
+def stages(inputs: int, width: int, blocks: int) -> list[tuple[int, int, int]]:
+    """Each block's inputs, outputs and stride. The second and third stages halve the size and double the width."""
+    sizes = []
+    for stage in range(3):
+        for block in range(blocks):
+            sizes.append((inputs, width << stage, 2 if stage and not block else 1))
+            inputs = width << stage
+    return sizes

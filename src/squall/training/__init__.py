@@ -1,0 +1,1 @@
+"""Adversarial training: recipes, objectives and the one loop that runs them."""

@@ -1,0 +1,77 @@
+"""A run's folder. The state is written first and the other files follow from it, so a kill may come at any moment."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import squall
+from squall import checkpoints, files
+from squall.execution import Plan
+from squall.training.job import Job
+from squall.training.trainer import Trainer
+
+STATE = "state.safetensors"
+METRICS = "metrics.jsonl"
+CURVES = "curves.html"
+
+
+def stored_plan(path: Path, device: torch.device) -> Plan | None:
+    """How the run in `path` has executed so far, if there is one and that was on this kind of device."""
+    if not ((path / STATE).exists() and (path / checkpoints.CONFIG).exists()):
+        return None
+    config = files.read_json(path / checkpoints.CONFIG)
+    return Plan(**config["plan"]) if config["device"] == device.type else None
+
+
+class Folder:
+    """Claims `path` for the trainer's run, and restores what it has finished. Only the leading process writes."""
+
+    def __init__(self, path: Path, job: Job, trainer: Trainer, limit: int | None) -> None:
+        self.path, self.job, self.trainer = path, job, trainer
+        self.team, self.state = trainer.team, trainer.state
+        # Weights are left out: a script that is run again builds its network with other random ones.
+        layout = [(name, tuple(value.shape)) for name, value in job.model.state_dict().items()]
+        network = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
+        if self.team.leads:
+            run = {"seed": trainer.seed, "limit": limit, "data": job.source.fingerprint(), "network": network}
+            files.claim(path, trainer.recipe.model_dump() | run)
+        self.team.wait()
+        if (path / STATE).exists():
+            self.state.read(path / STATE)
+            self.publish()
+        done = len(self.state.history)
+        if self.team.total(torch.tensor(done, device=self.team.device)) != done * self.team.size:
+            raise ValueError(f"the processes see different runs in {path}; use a folder that all machines share")
+
+    def commit(self) -> None:
+        if self.team.leads:
+            self.state.write(self.path / STATE)
+        self.publish()
+
+    def publish(self) -> None:
+        if self.team.leads:
+            checkpoints.save(self.path, self.state.chosen, self.job.blueprint, self.notes())
+            files.write_text(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in self.state.history))
+
+    def draw(self, stopped: str = "") -> None:
+        if self.team.leads and self.state.history:
+            from squall.reports.curves import write_curves  # Matplotlib is slow to import
+
+            write_curves(self.path / CURVES, self.state.history, self.notes(), stopped)
+
+    def notes(self) -> dict[str, Any]:
+        trainer = self.trainer
+        return self.job.notes | {
+            "epoch": max(row["epoch"] for row in self.state.history if row["chosen"]),
+            "recipe": trainer.recipe.model_dump(),
+            "seed": trainer.seed,
+            "images": {"training": len(trainer.training), "validation": len(trainer.validation)},
+            "plan": asdict(trainer.learner.plan),
+            "device": self.team.device.type,
+            "processes": self.team.size,
+            "versions": {"squall": squall.__version__, "torch": torch.__version__},
+        }

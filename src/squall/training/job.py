@@ -1,0 +1,107 @@
+"""From what the user gave to a defended model and its data, with every mismatch refused before training starts."""
+
+import copy
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from squall import checkpoints, files
+from squall.checkpoints import Blueprint
+from squall.checks import check_classes
+from squall.data import Resize
+from squall.defenses.barrage import Barrage
+from squall.models import open_model
+from squall.nets import registry
+from squall.nets.pretrained import Classifier, timm_classifier
+from squall.training.recipe import Recipe
+from squall.training.sources import Source, open_source
+
+
+@dataclass(frozen=True)
+class Job:
+    """`model` is Squall's own copy, defended, in float32 on the CPU. `notes` go into its config.json."""
+
+    model: nn.Module
+    blueprint: Blueprint
+    source: Source
+    notes: dict[str, Any]
+
+
+def prepare(model: nn.Module | None, data: Any, recipe: Recipe) -> Job:
+    """New weights and the noise's start are drawn from torch's generator."""
+    name, width, given = starting_point(model, recipe)
+    resize = given.resize if given else None
+    if recipe.size:
+        resize = replace(resize, size=(recipe.size,) * 2) if resize else Resize((recipe.size,) * 2)
+    labelled = recipe.objective != "adapt"
+    new_head = given is None or (model is None and recipe.net.startswith(registry.TIMM) and recipe.head == "new")
+    known_classes = given.classes if given and not new_head else None
+    source = open_source(data, resize, known_classes, labelled)
+    example = next(source.read(torch.arange(1), 1))[0].cpu().float()
+    channels, sides = example.shape[1], (example.shape[2], example.shape[3])
+
+    if given is None:
+        net = registry.build(recipe.net, classes=source.class_count(), channels=channels, width=width)
+    else:
+        net = given.module
+        if new_head:
+            net[1].reset_classifier(source.class_count())  # type: ignore[index]
+    outputs = count_outputs(net, example)
+    if labelled and source.labels is not None:
+        check_classes(source.labels, outputs)
+
+    blueprint = Blueprint(
+        net=name,
+        width=width,
+        shape=(channels, *sides),
+        outputs=outputs,
+        barrage=max(recipe.barrage) if isinstance(recipe.barrage, tuple) else recipe.barrage,
+        **recipe.model_dump(include={"noise", "rank", "per_layer", "exclude"}),
+    )
+    classes = known_classes or (source.classes if labelled else None)
+    resize = source.resize or resize
+    notes = {
+        "classes": classes if classes and len(classes) == outputs else None,
+        "resize": asdict(resize) if resize else None,
+    }
+    return Job(blueprint.defend(net, example), blueprint, source, notes)
+
+
+def starting_point(model: nn.Module | None, recipe: Recipe) -> tuple[str | None, int, Classifier | None]:
+    """The network's name and width, and the network itself unless it must be built to fit the data."""
+    if model is not None:
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"model must be an nn.Module, or None for the recipe's net, not {model!r:.60}")
+        if recipe.barrage and any(isinstance(layer, Barrage) for layer in model.modules()):
+            raise ValueError("the model has a barrage and the recipe adds another; pass the plain network")
+        return None, recipe.width, Classifier(copy.deepcopy(model).to("cpu", torch.float32))
+    if recipe.net.startswith(registry.TIMM):
+        name = recipe.net.removeprefix(registry.TIMM)
+        return recipe.net, recipe.width, timm_classifier(name, pretrained=recipe.pretrained)
+    if ((folder := Path(recipe.net).expanduser()) / files.SETTINGS).is_file():
+        earlier, run = checkpoints.read_blueprint(folder), open_model(str(folder))
+        return earlier.net, earlier.width, replace(run, module=checkpoints.undefended(run.module))
+    if recipe.objective == "adapt":
+        raise ValueError(f"net={recipe.net!r} is untrained, so it cannot teach; set net to timm:NAME or a run's folder")
+    return recipe.net, recipe.width, None
+
+
+@torch.no_grad()
+def count_outputs(net: nn.Module, example: Tensor) -> int:
+    """Calls `net`, which also gives its lazy layers their sizes."""
+    shape = tuple(example.shape[1:])
+    try:
+        logits = net.eval()(torch.cat([example, example]))
+    except (RuntimeError, AssertionError) as error:  # timm asserts its input size
+        raise ValueError(f"the model cannot take images of shape {shape}: {error}; resize them to fit") from error
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != 2:
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ValueError(f"the model gave {found} for 2 images; it must return logits of shape (N, classes)")
+    if logits.shape[1] < 2:
+        raise ValueError("there is only one class; training needs two or more, and a logit for each")
+    if logits.min() >= 0 and torch.allclose(logits.sum(1), logits.new_ones(2)):
+        raise ValueError("the model returns probabilities; remove its last softmax, since training needs logits")
+    return logits.shape[1]

@@ -1,0 +1,117 @@
+"""The model under training, run as fast as the hardware and the size of the job allow."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from squall.attacks.gradients import Backprop, Model
+from squall.checkpoints import split_barrage
+from squall.defenses.barrage import Barrage
+from squall.execution import Plan, PooledNoise, has_fast_bfloat16, tuned
+from squall.losses import soft_margin
+from squall.seeding import seeded
+from squall.training.recipe import Recipe
+from squall.training.team import Team
+
+# Below this many pixels in a batch, casts and changes of layout cost more than they save.
+SMALL_BATCH = 16_384
+# The pixels that a run must pass through the model before compilation pays for itself.
+LONG_JOB = {"cpu": 5e9, "cuda": 2e9}
+GRADIENT_TOLERANCE = 0.5
+
+
+def choose_plan(model: nn.Module, recipe: Recipe, images: Tensor, pixels: int, known: bool) -> Plan:
+    """The fastest way of running `model` that leaves its gradient right on the batch `images`. Nothing is timed.
+
+    `pixels` is the size of the whole job, and `known` says that Squall built the network, so that it compiles.
+    """
+    device = images.device
+    large = images[:, 0].numel() >= SMALL_BATCH
+    wanted = {"auto": large and has_fast_bfloat16(device), "bfloat16": True, "float32": False}[recipe.precision]
+    precisions = (True, False) if wanted and recipe.precision == "auto" else (wanted,)
+    plans = [Plan(bfloat16=half, channels_last=last) for half in precisions for last in (large, False)]
+    probe = copy.deepcopy(split_barrage(model)[1]).eval()
+    plan = next((plan for plan in plans[:-1] if keeps_gradient(probe, plan, images[:4])), plans[-1])
+    if recipe.compile == "auto":
+        return replace(plan, compile=known and pixels >= LONG_JOB.get(device.type, torch.inf) and can_compile(device))
+    if recipe.compile and not can_compile(device):
+        raise ValueError(f"compile=true needs a working compiler for {device.type}; install one, or set compile=false")
+    return replace(plan, compile=recipe.compile)
+
+
+def keeps_gradient(net: nn.Module, plan: Plan, images: Tensor) -> bool:
+    def gradient(plan: Plan) -> Tensor:
+        with seeded(0, "plan"):
+            source = Backprop(tuned(net, plan, images, PooledNoise()), soft_margin)
+            return source(images, images.new_zeros(len(images), dtype=torch.long)).gradient
+
+    if plan == Plan():
+        return True
+    with suppress(RuntimeError, TypeError):  # a `view` of channels-last memory, an operator without bfloat16
+        exact = gradient(Plan())
+        return bool((gradient(plan) - exact).norm() <= GRADIENT_TOLERANCE * exact.norm())
+    return False
+
+
+def can_compile(device: torch.device) -> bool:
+    """Found by trying, since compilation needs a compiler, Python's headers and, on a GPU, Triton."""
+    with suppress(RuntimeError):
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+        return True
+    return False
+
+
+class Learner:
+    """`model` under `plan`, from images to float32 logits. The barrage stays in float32, and is never compiled."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe, plan: Plan, team: Team) -> None:
+        self.model, self.plan, self.team, self.device = model, plan, team, team.device
+        self.clip = recipe.clip
+        self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.final_barrage, self.net = split_barrage(model)
+        self.barrage = Barrage(recipe.barrage, exclude=recipe.exclude) if recipe.barrage else self.final_barrage
+        self.fast_net: Callable[[Tensor], Tensor] = self.net
+        if plan.compile:
+            # On a GPU a small network waits for its kernels' launches, which CUDA graphs replay all at once.
+            mode = "reduce-overhead" if self.device.type == "cuda" else "default"
+            self.fast_net = torch.compile(self.net, mode=mode, dynamic=False)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.run(self.fast_net, self.barrage(images))
+
+    def deployed(self, images: Tensor) -> Tensor:
+        """The model as it will be saved, for validation. Uncompiled, so that batches may have any size."""
+        return self.run(self.net, self.final_barrage(images))
+
+    def run(self, net: Model, images: Tensor) -> Tensor:
+        logits = tuned(net, replace(self.plan, compile=False), images)(images)  # type: ignore[arg-type]
+        return logits.to(torch.float32, copy=True)  # a CUDA graph writes over its last output
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Eval mode, with no gradient for the weights, as an attack needs. The model is left in train mode."""
+        self.switch(training=False)
+        try:
+            yield
+        finally:
+            self.switch(training=True)
+
+    def switch(self, training: bool) -> None:
+        self.model.train(training)
+        for parameter in self.trainable:
+            parameter.requires_grad_(training)
+
+    def descend(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> None:
+        """One step of `optimizer` down the whole team's mean gradient of `loss`."""
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        loss.backward()
+        self.team.average_gradients(parameters)
+        if self.clip:
+            nn.utils.clip_grad_norm_(parameters, self.clip)
+        optimizer.step()
+        for parameter in parameters:
+            parameter.grad = None

@@ -1,0 +1,129 @@
+"""The training run: epochs, the choice of checkpoint, and the reasons to stop."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from squall.checks import at_least
+from squall.seeding import seeded
+from squall.training.folder import Folder, stored_plan
+from squall.training.job import prepare
+from squall.training.recipe import Recipe, read_recipe
+from squall.training.team import assemble
+from squall.training.trainer import Trainer
+
+# Among fewer held-out images than this, the best epoch is mostly the luckiest.
+ENOUGH_TO_CHOOSE = 100
+CURVES_SECONDS = 60
+
+
+class Progress(NamedTuple):
+    """`step` of the whole run's `steps` are done. `history` has a row of metrics for each finished epoch."""
+
+    step: int
+    steps: int
+    history: list[dict[str, Any]]
+
+
+class Diverged(ValueError):
+    """The loss or the weights blew up. The run's folder keeps the last good checkpoint."""
+
+
+def train(
+    model: nn.Module | None,
+    data: Any,
+    recipe: str | Path | Recipe | Mapping[str, Any] | None = None,
+    *,
+    out: str | Path | None = None,
+    seed: int = 0,
+    limit: int | None = None,
+    device: str | torch.device | None = None,
+    progress: Callable[[Progress], None] | None = None,
+    **settings: Any,
+) -> nn.Module:
+    """Train a copy of `model` with the recipe's defences, and return its best epoch in eval mode.
+
+    model: a classifier from `(N, C, H, W)` images in [0, 1] to logits; or None for the recipe's network.
+    data: `(images, labels)`, a Dataset or DataLoader, or a path in any form that `open_data` reads.
+    recipe: a built-in name, a TOML file or a dict. `settings`, such as `epochs=5`, override it.
+    out: the folder for the checkpoint, the metrics and the curves. The same call into it again resumes the run.
+    limit: train on this many images, and shrink the held-out split in proportion.
+    device: by default a GPU if there is one. The result is on the device of `model`, or else on the CPU.
+    progress: called after each step and each epoch, on the first process only.
+
+    Every draw follows from `seed`, and the caller's generators are left as they were.
+    """
+    recipe = read_recipe(recipe, **settings)
+    at_least(0, seed=seed)
+    if limit is not None:
+        at_least(2, limit=limit)
+    # `inference_mode(False)` also switches gradients back on.
+    with assemble(device) as team, torch.inference_mode(False), seeded(seed, "start"):
+        job = prepare(model, data, recipe)
+        path = None if out is None else Path(out).expanduser()
+        trainer = Trainer(job, recipe, team, seed, limit, stored_plan(path, team.device) if path else None)
+        folder = Folder(path, job, trainer, limit) if path else None
+        run(trainer, folder, progress if progress and team.leads else lambda _: None)
+        team.wait()
+    job.model.load_state_dict(trainer.state.chosen)
+    return job.model.to("cpu" if model is None else next(model.parameters(), torch.empty(0)).device).eval()
+
+
+def run(trainer: Trainer, folder: Folder | None, report: Callable[[Progress], None]) -> None:
+    """Train the epochs that remain."""
+    recipe, history = trainer.recipe, trainer.state.history
+
+    def on_step(step: int) -> None:
+        report(Progress(len(history) * trainer.steps + step, recipe.epochs * trainer.steps, history))
+
+    on_step(0)
+    drawn = time.monotonic()
+    while len(history) < recipe.epochs and not collapse(history, recipe.guard):
+        epoch, start = len(history), time.monotonic()
+        loss = trainer.fit(epoch, on_step)
+        if loss == math.inf:
+            kept = f" {folder.path} keeps the last good checkpoint." if folder and history else ""
+            stopped = f"The loss diverged in epoch {epoch + 1}.{kept} Set lr below {recipe.lr:g}, or set clip."
+            if folder:
+                folder.draw(stopped)
+            raise Diverged(stopped)
+        history.append({"epoch": epoch + 1, "loss": loss} | trainer.measure(epoch))
+        history[-1] |= {"chosen": is_best(trainer), "seconds": round(time.monotonic() - start, 2)}
+        if history[-1]["chosen"]:
+            trainer.state.choose()
+        if folder:
+            folder.commit()
+            if time.monotonic() - drawn > CURVES_SECONDS:
+                folder.draw()
+                drawn = time.monotonic()
+        on_step(0)
+    if stopped := collapse(history, recipe.guard):
+        warnings.warn(stopped, stacklevel=3)
+    if folder:
+        folder.draw(stopped)
+
+
+def is_best(trainer: Trainer) -> bool:
+    """Whether the newest epoch is the one to keep. A tie goes to the later."""
+    recipe, history = trainer.recipe, trainer.state.history
+    if collapse(history, recipe.guard):
+        return False
+    if recipe.select == "last" or len(trainer.validation) < ENOUGH_TO_CHOOSE:
+        return True
+    return history[-1][recipe.select] >= max(row[recipe.select] for row in history)
+
+
+def collapse(history: list[dict[str, Any]], guard: float) -> str:
+    """What to tell the user if the newest epoch shows catastrophic overfitting, or else nothing."""
+    if not guard or len(history) < 2 or history[-2]["guard"] - history[-1]["guard"] <= guard:
+        return ""
+    return (
+        f"Accuracy under PGD fell from {history[-2]['guard']:.0%} to {history[-1]['guard']:.0%} in epoch"
+        f" {len(history)}, a sign of catastrophic overfitting. Training stopped, and an earlier epoch is kept."
+    )

@@ -1,0 +1,85 @@
+"""The processes that share a run, under `torchrun` or `accelerate launch`. A lone process is a team of one."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Team:
+    """Attacks differentiate the model many times a step, which DistributedDataParallel does not expect. So each
+    process keeps a plain model, and the gradients are averaged once a step."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over the processes."""
+        if self.size > 1:
+            values = values.clone()
+            dist.all_reduce(values)
+        return values
+
+    def wait(self) -> None:
+        if self.size > 1:
+            dist.barrier()
+
+    def follow_leader(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            leaders = tensor.detach().contiguous()
+            dist.broadcast(leaders, src=0)
+            tensor.detach().copy_(leaders)
+
+    def average_gradients(self, parameters: list[nn.Parameter]) -> None:
+        if self.size > 1:
+            gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+            mean = self.total(torch.cat([gradient.flatten() for gradient in gradients])) / self.size
+            for parameter, part in zip(parameters, mean.split([p.numel() for p in parameters]), strict=True):
+                parameter.grad = part.view_as(parameter)
+
+    def merge_rows(self, values: Tensor, mine: Tensor) -> None:
+        """Give every process the rows of `values` that the others changed. `mine` are this one's, and no other's."""
+        if self.size > 1:
+            changed = torch.zeros_like(values).index_fill_(0, mine.to(values.device), 1)
+            values.copy_(torch.where(self.total(changed) > 0, self.total(values * changed), values))
+
+
+def pick_device(device: str | torch.device | None) -> torch.device:
+    """The named device, or else the best at hand. Under a launcher each process takes the GPU of its local rank."""
+    best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        chosen = torch.device(device or best)
+    except RuntimeError:
+        raise ValueError(f"device={device!r} is unknown; use cpu, cuda, cuda:1 or the like") from None
+    if chosen.type == "cpu":
+        return chosen
+    index = int(os.environ.get("LOCAL_RANK", 0)) if chosen.index is None else chosen.index
+    if chosen.type != best.type or index >= torch.accelerator.device_count():
+        raise ValueError(f"this machine has no device {chosen.type}:{index}; use device='cpu', or fewer processes")
+    return torch.device(chosen.type, index)
+
+
+@contextmanager
+def assemble(device: str | torch.device | None) -> Iterator[Team]:
+    """Join the launcher's processes, if there are any. A group that the caller made is used, and left standing."""
+    chosen = pick_device(device)
+    ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    with torch.accelerator.device_index(None if chosen.type == "cpu" else chosen.index):
+        if ours:
+            dist.init_process_group(dist.get_default_backend_for_device(chosen))
+        try:
+            joined = dist.is_available() and dist.is_initialized()
+            yield Team(chosen, dist.get_rank(), dist.get_world_size()) if joined else Team(chosen)
+        finally:
+            if ours:
+                dist.destroy_process_group()
