@@ -1,0 +1,234 @@
+"""The barrage of random transforms (BaRT; Raff, Sylvester, Forsyth and McLean, CVPR 2019)."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import cycle
+from numbers import Integral
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from squall import transforms as built_in
+from squall.nets.surrogate import Surrogates
+from squall.transforms import Params, Transform
+from squall.transforms.images import chunk_length, full_precision, prepare
+from squall.transforms.ops import needs_gradient, straight_through, with_gradient
+from squall.transforms.parameters import Size, random
+from squall.transforms.transform import check_request
+
+GRADIENTS = ("exact", "identity", "learned")
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Every random choice of one call.
+
+    `names[i]` lists the transforms of image `i` in order. `params[name]` has a row for each use of that transform,
+    in the order in which `names` mentions them.
+    """
+
+    size: Size
+    names: list[list[str]]
+    params: dict[str, Params]
+
+
+class Barrage(nn.Module):
+    """Puts each image through its own `k` random transforms, from different groups, in random order.
+
+    Takes and returns float `(N, C, H, W)` images in [0, 1]. Every call draws from torch's global CPU generator, in
+    eval mode too. If `k` exceeds the number of groups (ten, or eight for one-channel images), groups may repeat.
+
+    Args:
+        k: The number of transforms, or a `(low, high)` range, ends included, that each image draws its number from.
+        transforms: Names and `Transform`s to choose from; by default the 25. A later one replaces its namesake.
+        exclude: Names of transforms or groups to leave out.
+        gradient: What the backward pass goes through: the transforms ("exact"), nothing ("identity"), or networks
+            that imitate them ("learned"). The forward value is the same.
+        surrogates: The folder that `train_surrogates` wrote, for "learned".
+    """
+
+    def __init__(
+        self,
+        k: int | Sequence[int] = 5,
+        *,
+        transforms: Iterable[str | Transform] | None = None,
+        exclude: Iterable[str] = (),
+        gradient: str = "exact",
+        surrogates: str | Path | None = None,
+    ) -> None:
+        super().__init__()
+        self.exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+        self.transforms = _choose(built_in.names() if transforms is None else transforms, self.exclude)
+        self.surrogates = None if surrogates is None else Surrogates.load(surrogates)
+        self.k = k
+        self.gradient = gradient
+        self._recorded: list[Draw] | None = None
+        self._replayed: Iterator[Draw] | None = None
+
+    @property
+    def k(self) -> int | Sequence[int]:
+        low, high = self._depths
+        return low if low == high else (low, high)
+
+    @k.setter
+    def k(self, k: int | Sequence[int]) -> None:
+        ends = tuple(k) if isinstance(k, list | tuple) else (k, k)
+        if len(ends) != 2 or not all(isinstance(end, Integral) for end in ends) or not 0 <= ends[0] <= ends[1]:
+            raise ValueError(f"k={k!r} is not a number of transforms; give 0 or more, or a range such as (0, 5)")
+        self._depths = int(ends[0]), int(ends[1])
+
+    @property
+    def gradient(self) -> str:
+        return self._gradient
+
+    @gradient.setter
+    def gradient(self, gradient: str) -> None:
+        if gradient not in GRADIENTS:
+            raise ValueError(f"gradient={gradient!r} is unknown; choose from {', '.join(GRADIENTS)}")
+        if gradient == "learned":
+            if self.surrogates is None:
+                raise ValueError("gradient='learned' needs surrogates=FOLDER; train_surrogates writes such a folder")
+            self.surrogates.require(self.transforms.values())
+        self._gradient = gradient
+
+    def draw(self, n: int, size: Sequence[int], channels: int = 3) -> Draw:
+        """The choices for `n` images of `size` (height, width), to pass along with them in a later call."""
+        size = check_request(n, size)
+        members = defaultdict(list)
+        for name, transform in self.transforms.items():
+            if transform.suits(channels):
+                members[transform.group].append(name)
+        groups = list(members.values())
+        low, high = self._depths if groups else (0, 0)
+
+        depths = (low + random(n) * (high - low + 1)).astype(int).tolist()
+        shuffled = random(n, len(groups)).argsort(1).tolist()
+        repeating = (random(n, high) * len(groups)).astype(int).tolist()
+        names = []
+        for depth, distinct, free, picks in zip(depths, shuffled, repeating, random(n, high).tolist(), strict=True):
+            order = (distinct if depth <= len(groups) else free)[:depth]
+            names.append([groups[g][int(pick * len(groups[g]))] for g, pick in zip(order, picks, strict=False)])
+        return Draw(size, names, {name: self.transforms[name].draw(uses, size) for name, uses in _uses(names).items()})
+
+    @contextmanager
+    def record(self) -> Iterator[list[Draw]]:
+        """Collect the draw of each call made in the block, wherever in a model the barrage sits."""
+        outer, self._recorded = self._recorded, []
+        try:
+            yield self._recorded
+        finally:
+            self._recorded = outer
+
+    @contextmanager
+    def replay(self, draws: Draw | Sequence[Draw]) -> Iterator[None]:
+        """Let the calls in the block use `draws` in turn, starting over after the last."""
+        if not draws:
+            raise ValueError(f"draws={draws!r} holds nothing to replay; call the model inside `with barrage.record()`")
+        outer, self._replayed = self._replayed, cycle([draws] if isinstance(draws, Draw) else draws)
+        try:
+            yield
+        finally:
+            self._replayed = outer
+
+    def forward(self, images: Tensor, draw: Draw | None = None) -> Tensor:
+        if torch.compiler.is_compiling():  # No two calls take the same path, so there is nothing to compile.
+            return torch.compiler.disable(self._defend)(images, draw)
+        return self._defend(images, draw)
+
+    def extra_repr(self) -> str:
+        return f"k={self.k}, transforms={len(self.transforms)}, gradient={self.gradient!r}"
+
+    def _defend(self, images: Tensor, draw: Draw | None) -> Tensor:
+        work, dtype = prepare(images)
+        n, channels, height, width = work.shape
+        if draw is None and self._replayed is not None:
+            draw = next(self._replayed)
+        draw = self.draw(n, (height, width), channels) if draw is None else self._check(draw, n, (height, width))
+        if self._recorded is not None:
+            self._recorded.append(draw)
+        if not draw.params:
+            return work.to(dtype)
+        with full_precision(work):
+            if self.gradient == "identity":
+                return straight_through(self._run(work.detach(), draw), work).to(dtype)
+            return self._run(work, draw).to(dtype)
+
+    def _run(self, images: Tensor, draw: Draw) -> Tensor:
+        # Kept apart, the images move between batches without the whole batch being copied, forwards or backwards.
+        current = list(images.unbind())
+        for name, members, rows in _schedule(draw.names, chunk_length(images)):
+            index = torch.tensor(rows, device="cpu")
+            params = {key: values.index_select(0, index) for key, values in draw.params[name].items()}
+            batch = torch.stack([current[i] for i in members]) if len(members) > 1 else current[members[0]][None]
+            result = self._step(self.transforms[name], batch.contiguous(), params)
+            for i, image in zip(members, result.unbind() if len(members) > 1 else [result.squeeze(0)], strict=True):
+                current[i] = image
+        return torch.stack(current)
+
+    def _step(self, transform: Transform, images: Tensor, params: Params) -> Tensor:
+        if self.gradient != "learned" or self.surrogates is None or not needs_gradient(images):
+            return transform.run(images, params)
+        plain = images.detach()
+        return with_gradient(transform.run(plain, params), self.surrogates.pull_back(transform, plain, params), images)
+
+    def _check(self, draw: Draw, n: int, size: Size) -> Draw:
+        if (len(draw.names), tuple(draw.size)) != (n, size):
+            raise ValueError(
+                f"draw is for {len(draw.names)} images of size {draw.size}, not {n} of size {size}; "
+                "replay it on a batch like the one that it was made for"
+            )
+        params = {}
+        for name, uses in _uses(draw.names).items():
+            if name not in self.transforms:
+                raise ValueError(f"draw uses {name!r}, which this barrage lacks; replay it on the barrage that made it")
+            params[name] = self.transforms[name].check(draw.params.get(name, {}), uses, size)
+        return Draw(size, draw.names, params)
+
+
+def _choose(wanted: Iterable[str | Transform], exclude: Sequence[str]) -> dict[str, Transform]:
+    entries = [wanted] if isinstance(wanted, str | Transform) else wanted
+    chosen = {t.name: t for t in (entry if isinstance(entry, Transform) else built_in.get(entry) for entry in entries)}
+    known = dict.fromkeys([*chosen, *(transform.group for transform in chosen.values())])
+    for name in exclude:
+        if name not in known:
+            raise ValueError(f"exclude holds {name!r}, which is no transform or group; choose from {', '.join(known)}")
+    # "zoom" names both a transform and its group. The transform wins, or it could not be excluded alone.
+    groups = set(exclude) - set(chosen)
+    kept = {name: t for name, t in chosen.items() if name not in exclude and t.group not in groups}
+    if not kept:
+        raise ValueError(f"transforms and exclude={list(exclude)} leave no transform; keep at least one")
+    return kept
+
+
+def _uses(names: list[list[str]]) -> Counter[str]:
+    return Counter(name for sequence in names for name in sequence)
+
+
+def _schedule(names: list[list[str]], most: int) -> Iterator[tuple[str, list[int], list[int]]]:
+    """Batches of at most `most` images that are due for the same transform: its name, the images, and their rows.
+
+    Images need not keep in step. Always serving the longest queue makes fewer, fuller batches than going by rounds.
+    """
+    seen: Counter[str] = Counter()
+    plans = []
+    for sequence in names:
+        plan = []
+        for name in sequence:
+            plan.append((name, seen[name]))
+            seen[name] += 1
+        plans.append(iter(plan))
+    queues: dict[str, list[tuple[int, int]]] = {name: [] for name in seen}
+    arrived = list(range(len(names)))
+    while True:
+        for image in arrived:
+            if step := next(plans[image], None):
+                queues[step[0]].append((image, step[1]))
+        name = max(queues, key=lambda name: len(queues[name]))
+        batch, queues[name] = queues[name][:most], queues[name][most:]
+        if not batch:
+            return
+        arrived = [image for image, _ in batch]
+        yield name, arrived, [row for _, row in batch]

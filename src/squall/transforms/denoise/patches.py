@@ -1,0 +1,79 @@
+"""Non-local means (Buades, Coll and Morel, 2005), in the form that scikit-image calls fast.
+
+The gradient passes through the weights and the noise estimate as well as through the averaged pixels.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from squall.transforms import kernels
+from squall.transforms.denoise.wavelets import noise_deviation
+from squall.transforms.ops import by_case, pad_mirrored, upload, with_gradient
+
+CUTOFF = 5.0  # Patches whose weight would be below exp(-CUTOFF) get none.
+LEAST_BANDWIDTH = 1e-4  # A noiseless image stays as it is, instead of being divided by zero.
+
+
+def nl_means(images: Tensor, strength: Tensor, per_channel: Tensor, patch: Tensor, distance: Tensor) -> Tensor:
+    """Average the pixels within `distance` by how alike their patches are, at `strength` times the estimated noise."""
+    return by_case(_nl_means, per_channel, images, strength, patch, distance)
+
+
+def _nl_means(per_channel: bool, images: Tensor, strength: Tensor, patch: Tensor, distance: Tensor) -> Tensor:
+    sets = images.flatten(0, 1)[:, None] if per_channel else images
+    factor, side, reach = (values.numpy().repeat(len(sets) // len(images)) for values in (strength, patch, distance))
+    # scikit-image rounds the patch up to an odd side and divides by that area, but sums over one row and column fewer.
+    side = np.maximum(side // 2, 1) * 2
+    deviation = noise_deviation(images.flatten(0, 1)).view(len(sets), -1).mean(1)
+    bandwidth = (upload(factor, images) * deviation).clamp(min=LEAST_BANDWIDTH)
+    scale = 1 / (bandwidth.square() * upload(sets.shape[1] * (side + 1) ** 2, images))
+    margin = int(reach.max() + side.max() // 2)
+    average = _with_kernels if kernels.serve(images) else _with_tensors
+    return average(pad_mirrored(sets, margin), scale, side, reach, margin).reshape(images.shape)
+
+
+def _with_tensors(padded: Tensor, scale: Tensor, side: np.ndarray, reach: np.ndarray, margin: int) -> Tensor:
+    """One row of the search window at a time, recomputed for the backward pass rather than kept."""
+    far, half = int(reach.max()), int(side.max()) // 2
+    n, _, tall, wide = padded.shape
+    moves, places = np.arange(-far, far + 1), np.arange(-half, half + 1)
+    searched = upload(np.maximum(abs(moves[:, None]), abs(moves)) <= reach[:, None, None], padded)
+    box = (-side[:, None] < 2 * places) & (2 * places <= side[:, None])
+    taps = upload(box.repeat(len(moves), 0), padded)[:, None, None]
+
+    def one_row(padded: Tensor, scale: Tensor, row: int) -> Tensor:
+        own = padded[:, :, None, far : tall - far, far : wide - far]
+        others = padded[:, :, row : row + tall - 2 * far].unfold(3, wide - 2 * far, 1).transpose(2, 3)
+        squares = (own - others).square().sum(1).flatten(0, 1)[None]
+        sums = F.conv2d(F.conv2d(squares, taps, groups=len(taps)), taps.mT, groups=len(taps))
+        exponent = sums[0].unflatten(0, (n, -1)) * scale[:, None, None, None]
+        weights = (torch.exp(-exponent) * (exponent <= CUTOFF) * searched[:, row, :, None, None])[:, None]
+        return torch.cat([(weights * others[..., half:-half, half:-half]).sum(2), weights.sum(2)], 1)
+
+    sums = checkpoint(one_row, padded, scale, 0, use_reentrant=False, preserve_rng_state=False)
+    for row in range(1, len(moves)):
+        sums = sums + checkpoint(one_row, padded, scale, row, use_reentrant=False, preserve_rng_state=False)
+    return sums[:, :-1] / sums[:, -1:]
+
+
+def _with_kernels(padded: Tensor, scale: Tensor, side: np.ndarray, reach: np.ndarray, margin: int) -> Tensor:
+    patches = kernels.load("patches")
+    plain = padded.detach().contiguous()
+    problem = plain.flatten(2).numpy(), scale.detach().numpy(), side, reach, plain.shape[3], margin, CUTOFF
+    totals, masses = plain.clone(), torch.ones_like(plain[:, :1])  # A pixel's own weight is 1.
+    patches.add_neighbours(totals.flatten(2).numpy(), masses.flatten(1).numpy(), *problem)
+    mass = masses[..., margin:-margin, margin:-margin]
+    means = totals[..., margin:-margin, margin:-margin] / mass
+
+    def pull_back(grad: Tensor) -> tuple[Tensor, Tensor]:
+        share = grad / mass
+        total_grads, mass_grads = (F.pad(part, (margin,) * 4).contiguous() for part in (share, -(share * means).sum(1)))
+        image_grads, scale_grads = total_grads.clone(), torch.zeros_like(scale)
+        outputs = image_grads.flatten(2).numpy(), scale_grads.numpy()
+        patches.pull_back(*outputs, total_grads.flatten(2).numpy(), mass_grads.flatten(1).numpy(), *problem)
+        return image_grads, scale_grads
+
+    return with_gradient(means, pull_back, padded, scale)

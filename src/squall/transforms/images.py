@@ -1,0 +1,60 @@
+"""Turning the images that callers bring into the one form that the transforms work on."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from squall.transforms.ops import clip
+
+# Gradient estimators probe a little outside [0, 1]. Anything farther out is a mistake, such as normalised images.
+RANGE_SLACK = 0.1
+CACHED_VALUES = 2**18
+
+
+def prepare(images: Tensor) -> tuple[Tensor, torch.dtype]:
+    """Contiguous float32 or float64 images in [0, 1], and the dtype that the result should have.
+
+    The range is checked on the CPU only: elsewhere the check would make the host wait for the device.
+    """
+    if not isinstance(images, Tensor):
+        raise ValueError(f"images is a {type(images).__name__}; pass a float (N, C, H, W) tensor in [0, 1]")
+    if images.ndim != 4 or images.shape[1] not in (1, 3) or 0 in images.shape[2:]:
+        raise ValueError(
+            f"images has shape {tuple(images.shape)}; pass (N, C, H, W) with 1 or 3 channels "
+            "(images[None] for one image, images.permute(0, 3, 1, 2) if the channels come last)"
+        )
+    if images.dtype == torch.uint8:
+        images = images.float() / 255
+    if not images.is_floating_point():
+        raise ValueError(f"images has dtype {images.dtype}; pass floats in [0, 1], or uint8")
+    work = images.to(torch.promote_types(images.dtype, torch.float32)).contiguous()
+    if images.dtype == torch.float16 and work.requires_grad:
+        # Hues of nearly grey pixels and stretches of nearly flat images have slopes that float16 cannot hold.
+        largest = torch.finfo(torch.float16).max
+        work.register_hook(lambda grad: grad.clamp(-largest, largest))
+    return (work if work.is_cpu and _within_unit_range(work) else clip(work)), images.dtype
+
+
+def _within_unit_range(images: Tensor) -> bool:
+    if not len(images):
+        return True
+    low, high = map(float, images.detach().aminmax())
+    if not -RANGE_SLACK <= low <= high <= 1 + RANGE_SLACK:
+        raise ValueError(
+            f"images range from {low:.3g} to {high:.3g}, outside [0, 1]; "
+            "scale or clip them to [0, 1], and normalise after the transforms"
+        )
+    return low >= 0 and high <= 1
+
+
+def chunk_length(images: Tensor) -> int:
+    """How many images to transform at once: on a CPU, few enough for the intermediate values to stay in cache."""
+    values = CACHED_VALUES * (torch.get_num_threads() if images.is_cpu else 256)
+    return max(1, values // images.shape[1:].numel())
+
+
+def full_precision(images: Tensor) -> AbstractContextManager[object]:
+    """Suspend autocast, whose 8 bits of precision would change what a transform does."""
+    device = images.device.type
+    return torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()

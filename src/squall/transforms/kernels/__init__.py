@@ -1,0 +1,40 @@
+"""Numba kernels for the inner steps that tensor operations make too slow on a CPU.
+
+Each stands behind one operator in a transform's own file, next to the tensor form that serves other devices.
+A kernel is compiled when it is first used, and cached on disk.
+
+Most kernels treat a padded plane as one long row, so that a neighbour is a fixed offset away. Their inner loops then
+run from zero over slices, which is the form that the compiler turns into vector instructions.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+
+def serve(values: Tensor) -> bool:
+    """Whether the kernels, rather than the tensor forms, work on these values."""
+    return values.is_cpu
+
+
+def load(name: str) -> ModuleType:
+    """A module of kernels. Importing Numba is slow, so it waits until a kernel is needed."""
+    return import_module(f"{__name__}.{name}")
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function`. Sums may be reordered, and nothing checks an index or a divisor."""
+    import numba
+
+    options: dict[str, Any] = {
+        "nogil": True,
+        "fastmath": {"reassoc", "contract", "nsz", "arcp", "nnan"},
+        "error_model": "numpy",
+    }
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # There is no writable folder for the cache.
+        return numba.njit(**options)(function)

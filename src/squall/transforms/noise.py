@@ -1,0 +1,81 @@
+"""The noise group: six kinds of pixel noise, each a fixed function of the image and its seed."""
+
+from math import sqrt
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from squall.transforms.ops import by_case, sort_rows, straight_through, upload
+from squall.transforms.parameters import Coin, Integers, Seed
+from squall.transforms.transform import Transform
+
+GAUSSIAN, POISSON, SALT, PEPPER, SALT_AND_PEPPER, SPECKLE = range(6)
+DEVIATION = 0.1
+SPOILED_SHARE = 0.05
+
+
+def noise(images: Tensor, kind: Tensor, per_channel: Tensor, seed: Tensor) -> Tensor:
+    """Add noise of the given kind. `per_channel` matters to Poisson noise only, whose strength depends on the image."""
+    return by_case(_add_noise, kind, images, per_channel, seed)
+
+
+def _add_noise(kind: int, images: Tensor, per_channel: Tensor, seed: Tensor) -> Tensor:
+    draws = _uniform(seed, images)
+    if kind == GAUSSIAN:
+        return torch.add(images, draws.erfinv_(), alpha=DEVIATION * sqrt(2))
+    if kind == SPECKLE:
+        return images * draws.erfinv_().mul_(DEVIATION * sqrt(2)).add_(1)
+    if kind == POISSON:
+        photons = by_case(_photons, per_channel, images.detach())
+        return straight_through(_poisson(images.detach() * photons, draws).div_(photons), images)
+    # The draws nearest to either end spoil their pixels, and their sign tells salt from pepper.
+    spoiled = draws.abs().gt_(1 - SPOILED_SHARE)
+    shade = draws.gt_(0) if kind == SALT_AND_PEPPER else images.new_full((), kind == SALT)
+    return torch.lerp(images, shade, spoiled)
+
+
+def _uniform(seed: Tensor, images: Tensor) -> Tensor:
+    """Numbers in (-1, 1), shaped like the images: a hash of each value's position and its image's seed.
+
+    Unlike a generator, a hash serves a whole batch of seeds at once, and gives the same noise on every device.
+    """
+    keys = np.stack([np.random.SeedSequence(value % 2**64).generate_state(2) for value in seed.tolist()])
+    stride, start = upload(keys.view(np.int32), images, torch.int32).split(1, 1)
+    bits = torch.arange(images.shape[1:].numel(), dtype=torch.int32, device=images.device) * (stride | 1)
+    bits += start
+    for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        bits ^= (bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)
+        bits *= factor
+    bits >>= 8  # The top 24 bits are the best mixed, and fit a float32.
+    return bits.to(images.dtype).add_(0.5).mul_(2**-23).view_as(images)
+
+
+def _photons(per_channel: bool, images: Tensor) -> Tensor:
+    """The count that stands for white: the number of distinct values, rounded up to a power of two."""
+    ordered = sort_rows(images.flatten(2 if per_channel else 1))
+    distinct = ordered.diff().sign_().sum(-1) + 1
+    return distinct.log2().ceil().exp2().view(len(images), -1, 1, 1).expand(-1, images.shape[1], 1, 1)
+
+
+def _poisson(rate: Tensor, draws: Tensor) -> Tensor:
+    """The Poisson quantiles of `draws` in (-1, 1): summed term by term below a rate of 3, else by a normal expansion."""
+    normal, root = draws.erfinv().mul_(sqrt(2)), rate.clamp(min=1).sqrt_()
+    square = normal.square().add_(2)
+    spread = torch.addcdiv(root, square, root, value=-1 / 72)
+    large = torch.add(rate, square, alpha=1 / 6).addcmul_(normal, spread).floor_().clamp_(min=0)
+
+    low_rate = rate.clamp(1e-3, 3)
+    left = draws.add(1).mul_(rate.clamp(max=3).exp_()).div_(2)
+    small, term, more = torch.zeros_like(rate), torch.ones_like(rate), torch.empty_like(rate)
+    factorial = 1
+    for count in range(1, 13):
+        small += torch.gt(left.sub_(term, alpha=1 / factorial), 0, out=more)
+        term *= low_rate
+        factorial *= count
+    return small.lerp_(large, low_rate.ge_(3))
+
+
+TRANSFORMS = [
+    Transform("noise", "noise", noise, {"kind": Integers(0, 5, limits=(0, 5)), "per_channel": Coin(), "seed": Seed()})
+]
