@@ -1,7 +1,7 @@
 """Checks at the public entry points. Each refusal names the value and the cure."""
 
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,13 @@ def at_least(least: int, **values: object) -> None:
     for name, value in values.items():
         if not isinstance(value, Integral) or int(value) < least:
             raise ValueError(f"{name}={value!r} must be a whole number, at least {least}")
+
+
+def positive(**values: float | None) -> None:
+    """None passes, as it asks for a default."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, Real) and 0 < value < np.inf):
+            raise ValueError(f"{name}={value!r} must be a number above 0")
 
 
 def one_of(choices: Collection[Any], **values: object) -> None:
@@ -62,11 +69,10 @@ def as_labels(labels: Any, count: int, name: str = "labels") -> Tensor:
     return labels.long()
 
 
-def check_classes(labels: Tensor, classes: int, name: str = "label") -> None:
-    """Refuse a label for which the model has no output."""
-    if (top := int(labels.max())) >= classes:
-        from_one = top == classes and labels.min() >= 1
-        cure = "they seem to be counted from 1, so subtract 1" if from_one else "check that they are this model's"
-        raise ValueError(
-            f"{name} {top} is out of range for a model with {classes} classes (0 to {classes - 1}); {cure}"
-        )
+def check_classes(labels: Tensor, targets: Tensor | None, classes: int) -> None:
+    """Refuse a label or target for which the model has no output."""
+    for name, given in (("label", labels), ("target", targets)):
+        if given is not None and (top := int(given.max())) >= classes:
+            from_one = top == classes and given.min() >= 1
+            cure = "they seem to be counted from 1, so subtract 1" if from_one else "check that they are this model's"
+            raise ValueError(f"{name} {top} is out of range for a model with {classes} classes, counted from 0; {cure}")

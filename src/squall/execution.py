@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from squall.borrowing import Model
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -31,6 +33,12 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
+def batch_size(images: Tensor) -> int:
+    """How many images of this size keep their device busy within modest memory."""
+    pixels = 1 << (17 if images.device.type == "cpu" else 21)
+    return min(max(pixels // (images.shape[-2] * images.shape[-1]), 8), 1024)
+
+
 class PooledNoise(TorchFunctionMode):
     """Serves Gaussian noise, uniform noise and dropout as windows, at random places, into pools drawn in advance.
 
@@ -45,12 +53,19 @@ class PooledNoise(TorchFunctionMode):
         super().__init__()
         self.pools: dict[tuple[Any, ...], Tensor] = {}
 
+    @staticmethod
+    def serves(func: Any, kwargs: Any) -> bool:
+        if func is F.dropout:
+            return kwargs["training"] and 0 < kwargs["p"] < 1
+        return func in (torch.randn_like, torch.rand_like) and not kwargs
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.randn_like, torch.rand_like) and not kwargs:
-            return self.window(torch.randn if func is torch.randn_like else torch.rand, args[0]).clone()
-        if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
-            return args[0] * (self.window(torch.rand, args[0]) >= kwargs["p"]).to(args[0].dtype) / (1 - kwargs["p"])
-        return func(*args, **(kwargs or {}))
+        if not self.serves(func, kwargs):
+            return func(*args, **(kwargs or {}))
+        if func is F.dropout:
+            mask = (self.window(torch.rand, args[0]) >= kwargs["p"]).to(args[0].dtype).div_(1 - kwargs["p"])
+            return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
+        return self.window(torch.randn if func is torch.randn_like else torch.rand, args[0]).clone()
 
     def window(self, sample: Callable[..., Tensor], like: Tensor) -> Tensor:
         size = max(self.SPARE, 1 << like.numel().bit_length())
@@ -109,9 +124,7 @@ def fold(conv: Any, norm: Any) -> None:
     norm.forward = lambda x: x
 
 
-def tuned(
-    model: nn.Module, plan: Plan, example: Tensor, noise: PooledNoise | None = None
-) -> Callable[[Tensor], Tensor]:
+def tuned(model: nn.Module, plan: Plan, example: Tensor, noise: PooledNoise | None = None) -> Model:
     """The model's twin under `plan`. It may differ from the model, so check its gradient before relying on it."""
     twin: Any = model
     if plan.fold:

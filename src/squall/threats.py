@@ -2,18 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from squall.checks import one_of
 
+Amount = TypeVar("Amount", bound=float | Tensor)
 
-def per_image(value: float | Tensor) -> float | Tensor:
+
+def per_image(value: Amount) -> Amount:
     """A number, or an `(N,)` tensor shaped to multiply `(N, C, H, W)` images."""
-    return value.view(-1, 1, 1, 1) if isinstance(value, Tensor) else value
+    return cast(Amount, value.view(-1, 1, 1, 1)) if isinstance(value, Tensor) else value
 
 
 def lengths(vectors: Tensor) -> Tensor:
@@ -26,6 +28,11 @@ def unit(vectors: Tensor) -> Tensor:
     tiny = torch.finfo(vectors.dtype).tiny
     vectors = vectors / vectors.abs().amax((1, 2, 3), keepdim=True).clamp_min(tiny)
     return vectors / per_image(lengths(vectors).clamp_min(tiny))
+
+
+def cosines(first: Tensor, second: Tensor) -> Tensor:
+    """The cosine between each pair of images, `(N,)`; 0 where either is zero."""
+    return (unit(first) * unit(second)).sum((1, 2, 3))
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,10 @@ class Threat(ABC):
     def radius(self) -> float | Tensor:
         """`eps`, shaped to multiply images."""
         return per_image(self.eps)
+
+    def take(self, rows: Tensor) -> Self:
+        """The threat to these images of a batch."""
+        return replace(self, eps=self.eps[rows]) if isinstance(self.eps, Tensor) else self
 
     @abstractmethod
     def distance(self, offsets: Tensor) -> Tensor:
@@ -113,10 +124,10 @@ class L2(Threat):
         # squared scale, so Newton's method from below never leaves the ball.
         offset = point - origin
         squares, room = offset.square(), torch.where(offset > 0, 1 - origin, origin).square()
-        scale = torch.zeros_like(origin[:, :1, :1, :1])
+        scale = torch.zeros_like(offset[..., :1, :1, :1])
         for _ in range(self.NEWTON_STEPS):
-            spent = torch.minimum(scale * squares, room).sum((1, 2, 3), keepdim=True)
-            slope = (squares * (scale * squares < room)).sum((1, 2, 3), keepdim=True)
+            spent = torch.minimum(scale * squares, room).sum((-3, -2, -1), keepdim=True)
+            slope = (squares * (scale * squares < room)).sum((-3, -2, -1), keepdim=True)
             scale = (scale + (self.radius**2 - spent).clamp_min(0) / slope.clamp_min(1e-30)).clamp_max(1)
         return (origin + scale.sqrt() * offset).clamp_(0, 1)
 
@@ -127,3 +138,8 @@ THREATS: dict[str, type[Linf | L2]] = {"linf": Linf, "l2": L2}
 def named(norm: str, eps: float) -> Threat:
     one_of(THREATS, norm=norm)
     return THREATS[norm](eps)
+
+
+def check_threat(threat: object) -> None:
+    if not isinstance(threat, Threat):
+        raise ValueError(f"threat={threat!r} must be a threat, such as squall.Linf(8 / 255) or squall.L2(0.5)")

@@ -1,15 +1,13 @@
 """Gradient sources that differentiate the model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from squall.attacks.loop import Reading
+from squall.borrowing import Model
 from squall.losses import Loss
-
-Model = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,34 @@ class Backprop:
             loss = self.loss(logits, labels)
             gradient = input_gradient(loss, points)
         return Reading(loss.detach(), gradient.nan_to_num(0.0, 0.0, 0.0), logits.detach())
+
+
+class OfMeanLogits:
+    """The gradient of `loss` at the mean logits of `draws` calls, for attacks on a model's typical answer.
+
+    The loss is linearised at the previous reading's mean, so that no draw's graph has to wait for the others.
+    """
+
+    def __init__(self, model: Model, loss: Loss, draws: int) -> None:
+        self.model, self.loss, self.draws = model, loss, draws
+        self.mean: Tensor | None = None
+
+    def __call__(self, points: Tensor, labels: Tensor) -> Reading:
+        if self.mean is None or len(self.mean) != len(points):
+            self.mean = Query(self.model, self.loss, self.draws)(points, labels).logits
+        slope = Backprop(lambda logits: logits, self.loss)(self.mean, labels).gradient
+        reading = Backprop(self.model, lambda logits, _: (logits * slope).sum(1), self.draws)(points, labels)
+        self.mean = reading.logits
+        return reading._replace(loss=self.loss(reading.logits, labels))
+
+
+class Query(Backprop):
+    """Reads the loss and the logits alone. The gradient is left at zero."""
+
+    @torch.no_grad()
+    def once(self, points: Tensor, labels: Tensor) -> Reading:
+        logits = self.model(points)
+        return Reading(self.loss(logits, labels), points.new_zeros(len(points), 1, 1, 1), logits)
 
 
 def input_gradient(loss: Tensor, points: Tensor) -> Tensor:

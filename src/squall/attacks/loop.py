@@ -36,10 +36,9 @@ class Walk:
         return self.step / self.steps
 
     def keep(self, rows: Tensor) -> "Walk":
-        eps = self.threat.eps
         return replace(
             self,
-            threat=replace(self.threat, eps=eps[rows]) if isinstance(eps, Tensor) else self.threat,
+            threat=self.threat.take(rows),
             origin=self.origin[rows],
             labels=self.labels[rows],
             point=self.point[rows],
@@ -68,13 +67,16 @@ def ascend(
     steps: int,
     start: Tensor | None = None,
     watchers: tuple[Watcher, ...] = (),
+    memory: dict[str, Tensor] | None = None,
 ) -> Tensor:
     """Climb the source's loss from `start` (by default a random point) and return each image's last point.
 
+    `memory` lets a rule go on where an earlier climb stopped; it is kept up to date until an image leaves.
     Nothing is checked and no mode is changed. Without watchers nothing is read back from the device.
     """
     point = threat.start(images) if start is None else start
     walk = Walk(threat, images, labels, point, torch.arange(len(images), device=images.device), steps)
+    walk.memory = {} if memory is None else memory
     final = torch.empty_like(images)
     for step in range(steps):
         walk.step = step

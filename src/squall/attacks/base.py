@@ -1,0 +1,107 @@
+"""What all named attacks share: the public call, restarts, and a user's own loss or surrogate."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from squall import losses
+from squall.attacks.repair import with_surrogate
+from squall.attacks.task import Task
+from squall.attacks.twin import choose_twin
+from squall.borrowing import Model, borrowed, caller, first_call, home, isolated, randomness
+from squall.checks import as_images, as_labels, at_least, check_classes
+from squall.seeding import seeded
+from squall.threats import Threat, check_threat
+
+CHOICE_DRAWS = 16
+
+
+@dataclass(frozen=True)
+class Attack(ABC):
+    """A recipe for the attack loop.
+
+    steps: moves of each image.
+    draws: calls of the model that each step averages.
+    restarts: whole runs. Each image keeps its best, judged on draws of their own.
+    loss: from logits and labels to a number an image, to be maximised.
+    surrogate: a differentiable function from images to logits, whose gradient replaces the model's.
+    """
+
+    steps: int = 100
+    draws: int = 1
+    _: KW_ONLY
+    restarts: int = 1
+    loss: losses.Loss = losses.margin
+    surrogate: Model | None = None
+
+    def __post_init__(self) -> None:
+        at_least(1, steps=self.steps, draws=self.draws, restarts=self.restarts)
+        if not callable(self.loss):
+            raise ValueError(f"loss={self.loss!r} must be a function of logits and labels, as squall.losses.margin is")
+
+    def __call__(
+        self,
+        model: nn.Module,
+        images: Any,
+        labels: Any,
+        threat: Threat,
+        *,
+        targets: Any = None,
+        seed: int | None = None,
+    ) -> Tensor:
+        """Adversarial images within `threat`, on the device and in the shape of `images`.
+
+        images: `(N, C, H, W)`, floats in [0, 1] or uint8. They are attacked as one batch.
+        targets: a class for each image to reach. Without them any wrong class will do.
+        seed: by default the attack draws from the global generators.
+        """
+        with self.task(model, images, labels, threat, targets, seed) as task:
+            return self.run(task).to(torch.as_tensor(images).device)
+
+    @contextmanager
+    def task(
+        self, model: nn.Module, images: Any, labels: Any, threat: Threat, targets: Any, seed: int | None
+    ) -> Iterator[Task]:
+        """Check a user's arguments, and borrow their model for the block."""
+        check_threat(threat)
+        with borrowed(model), nullcontext() if seed is None else seeded(seed, "attack"):
+            images = as_images(images)
+            labels = as_labels(labels, len(images))
+            targets = None if targets is None else as_labels(targets, len(images), "targets")
+            device, dtype = home(model, images)
+            call = caller(model, dtype)
+            images = images.to(device, copy=True)
+            kind = randomness(call, images[:2])
+            call = isolated(call) if kind == "frozen" else call
+            check_classes(labels, targets, first_call(call, images[:2]).shape[1])
+            aims = (labels if targets is None else targets).to(device, copy=True)
+            task = Task(call, images, aims, threat, targeted=targets is not None, random=kind == "fresh")
+            if kind != "frozen":
+                twin = choose_twin(model, task, len(images) * self.passes, exact=True)
+                task = replace(task, model=twin.build(model, images), slack=twin.slack)
+            yield task
+
+    @property
+    def passes(self) -> int:
+        """About how many times each image goes through the model."""
+        return self.steps * self.draws * self.restarts
+
+    def run(self, task: Task) -> Tensor:
+        """The attack on a checked task."""
+        best = self.climb(self.led(task))
+        for _ in range(self.restarts - 1):
+            best = task.best([best, self.climb(self.led(task))], CHOICE_DRAWS)
+        return best
+
+    def led(self, task: Task) -> Task:
+        """The task with the surrogate's gradient, where there is one."""
+        return task if self.surrogate is None else replace(task, model=with_surrogate(task.model, self.surrogate))
+
+    @abstractmethod
+    def climb(self, task: Task) -> Tensor:
+        """One run."""

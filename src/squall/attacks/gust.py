@@ -1,0 +1,144 @@
+"""The audit's own attack. It spends its passes on steps rather than draws, and on the images that are still open."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from squall import losses
+from squall.attacks.base import Attack
+from squall.attacks.gradients import Backprop
+from squall.attacks.rules import Momentum
+from squall.attacks.task import Task, merit, select
+
+FIRST_STEPS = 10
+LOOK_DRAWS = 4
+MOST_RIVALS = 9
+# An image is settled when its lead is this many deviations from zero.
+SURE = 3
+
+
+@dataclass(frozen=True)
+class Gust(Attack):
+    """Momentum on the margin in rounds of doubling length, each on the images whose outcome is still open.
+
+    steps: the budget, in steps an image on average. Settled images leave their share to the others.
+    loss: replaces the margin in every round.
+    """
+
+    steps: int = 90
+
+    def climb(self, task: Task) -> Tensor:
+        campaign = Campaign(task, self)
+        campaign.spend(self.steps)
+        return campaign.points
+
+
+class Campaign:
+    """A Gust under way. `spend` may be called again to go further.
+
+    points: the best images so far. earlier: the same before the last round. steps: what each image has had.
+    """
+
+    def __init__(self, task: Task, gust: Gust) -> None:
+        self.task, self.gust = task, gust
+        self.points, self.earlier = task.images.clone(), task.images.clone()
+        self.velocity = torch.zeros_like(task.images)
+        answers = task.answers(task.images, LOOK_DRAWS).nan_to_num(0.0, 0.0, 0.0)
+        self.clean_logits = answers.mean(0)
+        self.lead, self.spread = self.summary(torch.stack([task.lead(logits) for logits in answers]))
+        self.clean_lead = self.lead.clone()
+        self.hope = torch.full_like(self.lead, torch.inf)  # how much more lead further rounds might find
+        self.steps = torch.zeros_like(self.lead)
+        self.length = 0
+        # A soft maximum over the rivals lets the easiest emerge before the attack commits to one.
+        self.temperature = max(float(self.noise.median()), 0.1 * float(answers.std(2).median()), 1e-20)
+
+    @property
+    def noise(self) -> Tensor:
+        """Each lead's deviation. A few draws can understate it, so it is no less than that of a typical image."""
+        return self.spread.clamp_min(self.spread.median())
+
+    @property
+    def open(self) -> Tensor:
+        """The rows of the images that are neither surely fallen nor out of reach."""
+        doubt = SURE * self.noise + self.task.slack
+        return ((self.lead <= doubt) & (self.lead + self.hope + doubt >= 0)).nonzero()[:, 0]
+
+    def spend(self, steps: int) -> None:
+        """Take about `steps` more steps an image, or fewer if all are settled first."""
+        goal = float(self.steps.sum()) + steps * len(self.steps)
+        if not self.length:
+            self.length = min(steps, max(FIRST_STEPS, steps // 25))
+            self.refine(self.open, self.length)
+            self.try_rivals(goal * (0.2 if self.task.random else 0.6))
+        while len(rows := self.open):
+            affordable = int(goal - float(self.steps.sum())) // len(rows)
+            if affordable < max(self.length // 2, 1) or self.length > 4 * steps:
+                return
+            # A round that would leave too little for a longer one takes all that is left.
+            self.length = 2 * self.length if affordable >= 5 * self.length else affordable
+            self.temperature /= 2
+            self.refine(rows, self.length)
+
+    def refine(self, rows: Tensor, steps: int) -> None:
+        """One round on these images, from where they are."""
+        self.earlier = self.points.clone()
+        if not len(rows):
+            return
+        task, first = self.task.take(rows), not self.steps.any()
+        loss = self.loss(rows, first)
+        memory = {"velocity": self.velocity[rows]} if task.random else {}
+        decay = max(0.8, 1 - 2.5 / (float(self.steps[rows].max()) + steps)) if task.random else 0.6
+        source = Backprop(task.model, loss, self.gust.draws)
+        self.points[rows] = task.ascend(source, Momentum(decay), steps, self.points[rows], stop=True, memory=memory)
+        self.steps[rows] += steps
+        if task.random:
+            self.velocity[rows] = memory["velocity"]
+        lead, self.spread[rows] = self.summary(task.leads([self.points[rows]], LOOK_DRAWS + steps // 8)[0])
+        gain, total = (lead - self.lead[rows]).clamp_min(0), (lead - self.clean_lead[rows]).clamp_min(0)
+        self.hope[rows] = 2 * gain.clamp_min(gain.median()) + 0.2 * total
+        self.lead[rows] = lead
+
+    def loss(self, rows: Tensor, first: bool) -> losses.Loss:
+        if self.gust.loss is not losses.margin:
+            return self.task.aim(self.gust.loss)
+        warmth = self.temperature
+        lead = self.task.aim(lambda logits, labels: warmth * losses.soft_margin(logits / warmth, labels))
+        if first or not self.task.random:
+            return lead
+        # Only draws near the boundary can change sides, so they count most.
+        width = torch.maximum(self.noise[rows], self.lead[rows].abs() / 2).clamp_min(1e-20)
+        return lambda logits, labels: 4 * width * torch.sigmoid(lead(logits, labels) / width)
+
+    def try_rivals(self, budget: float) -> None:
+        """Aim at each likely wrong class in turn, since the nearest at the start is not always the easiest to reach."""
+        if self.task.targeted or self.gust.loss is not losses.margin:
+            return
+        count = min(MOST_RIVALS, self.clean_logits.shape[1] - 1)
+        for rivals in losses.rivals(self.clean_logits, self.task.labels).topk(count).indices.T:
+            rows = self.open
+            rows = rows[self.lead[rows] < self.noise[rows]]
+            budget -= len(rows) * self.length
+            if budget < 0 or not len(rows):
+                return
+            self.challenge(rows, rivals[rows])
+
+    def challenge(self, rows: Tensor, rivals: Tensor) -> None:
+        """A short climb toward `rivals`, kept for the images where it does better."""
+        task = self.task.take(rows)
+        source = Backprop(task.model, lambda logits, labels: losses.pick(logits, rivals) - losses.pick(logits, labels))
+        memory: dict[str, Tensor] = {}
+        rule = Momentum(0.8 if task.random else 0.6)
+        candidates = self.points[rows], task.ascend(source, rule, self.length, task.images, memory=memory)
+        leads = task.leads(candidates, LOOK_DRAWS)
+        merits = merit(leads)
+        self.points[rows] = select(candidates, merits)
+        self.velocity[rows] = select((self.velocity[rows], memory["velocity"]), merits)
+        self.lead[rows] = select(tuple(leads.mean(1)), merits)
+        self.steps[rows] += self.length
+
+    @staticmethod
+    def summary(leads: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and deviation over draws of leads `(draws, N)`."""
+        return leads.mean(0), leads.std(0, correction=min(1, len(leads) - 1))

@@ -1,0 +1,106 @@
+"""Calling a stranger's model and handing it back untouched."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from squall.seeding import fingerprint, preserved
+
+Model = Callable[[Tensor], Tensor]
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Lend `model` to the block with autograd on, and restore its modes, buffers and gradients afterwards.
+
+    Norm layers use their stored statistics. Other layers keep their mode, so noise that is on stays on.
+    """
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"the model must be an nn.Module, not {type(model).__name__}; wrap it in one")
+    modes = {module: module.training for module in model.modules()}
+    gradients = {parameter: parameter.grad for parameter in model.parameters()}
+    with torch.inference_mode(False):
+        buffers = [(m, name, b, b.clone()) for m in modes for name, b in m.named_buffers(recurse=False)]
+        try:
+            for parameter in gradients:
+                parameter.grad = None
+            for module in modes:
+                module.training &= not isinstance(module, _NormBase)
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+            for module, name, buffer, saved in buffers:
+                setattr(module, name, buffer)
+                if not torch.equal(buffer, saved):
+                    buffer.data.copy_(saved)
+
+
+def home(model: nn.Module, images: Tensor) -> tuple[torch.device, torch.dtype]:
+    """The device and precision of the model's weights; those of `images` when it has none."""
+    tensors = itertools.chain(model.parameters(), model.buffers(), [images])
+    first = next(tensor for tensor in tensors if tensor.is_floating_point())
+    return first.device, first.dtype
+
+
+def caller(model: Model, dtype: torch.dtype) -> Model:
+    """`model` on a copy of the images in its own precision, since it may write to them, giving float32 or wider."""
+
+    def call(images: Tensor) -> Tensor:
+        logits = model(images.to(dtype, copy=True))
+        if not isinstance(logits, Tensor):
+            raise ValueError(f"the model returns a {type(logits).__name__}; wrap it to return the logits alone")
+        if logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
+            raise ValueError(
+                f"the model returns shape {tuple(logits.shape)} for {len(images)} images; "
+                f"it must return ({len(images)}, classes), a logit for each of two classes or more"
+            )
+        return logits.to(images.device, torch.promote_types(logits.dtype, torch.float32))
+
+    return call
+
+
+def isolated(model: Model) -> Model:
+    """`model`, kept from reseeding the generators that the attack draws from. Only for one that does not vary."""
+
+    def call(images: Tensor) -> Tensor:
+        with preserved():
+            return model(images)
+
+    return call
+
+
+@torch.no_grad()
+def first_call(model: Model, images: Tensor) -> Tensor:
+    """The model's logits, with a failure put in words."""
+    try:
+        return model(images)
+    except (ValueError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"the model fails on images of shape {tuple(images.shape)} ({type(error).__name__}: {error}); "
+            "check that their size and channels are those that it expects"
+        ) from error
+
+
+@torch.no_grad()
+def randomness(model: Model, images: Tensor, calls: int = 3) -> str:
+    """`"fresh"` if calls differ, `"frozen"` if the model resets a global generator so that they do not, or `"none"`.
+
+    A model that draws from a global generator counts as fresh even when these few answers happen to agree.
+    """
+    with preserved():
+        before = fingerprint()
+        first = first_call(model, images)
+        after = fingerprint()
+        for _ in range(calls - 1):
+            if not torch.allclose(model(images), first, rtol=1e-5, atol=1e-7, equal_nan=True) or fingerprint() != after:
+                return "fresh"
+    return "none" if before == after else "frozen"
