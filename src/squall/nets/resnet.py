@@ -19,6 +19,11 @@ def centring(channels: int) -> nn.Module:
     return Normalize((0.5,) * channels, (0.25,) * channels)
 
 
+def pooled(x: Tensor) -> Tensor:
+    """The mean of each channel. Unlike `mean`, pooling hands back its gradient in the layout of `x`."""
+    return F.avg_pool2d(x, x.shape[2:]).flatten(1)
+
+
 class ConvNorm(nn.Module):
     """A convolution and its BatchNorm. On stored statistics they run as one convolution, which speeds up attacks."""
 
@@ -51,10 +56,10 @@ class Block(nn.Module):
         self.stride, self.added = stride, outputs - inputs
 
     def forward(self, x: Tensor) -> Tensor:
-        shortcut = (
-            x if self.stride == 1 else F.pad(x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, 0, self.added))
-        )
-        return (self.second(self.first(x).relu_()) + shortcut).relu_()
+        shortcut = x
+        if self.stride > 1:
+            shortcut = F.pad(F.avg_pool2d(x, 1, self.stride), (0, 0, 0, 0, 0, self.added))
+        return self.second(self.first(x).relu_()).add_(shortcut).relu_()
 
 
 class ResNet(nn.Module):
@@ -70,7 +75,7 @@ class ResNet(nn.Module):
         self.head = nn.Linear(4 * width, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.blocks(self.stem(self.normalize(images)).relu_()).mean((2, 3)))
+        return self.head(pooled(self.blocks(self.stem(self.normalize(images)).relu_())))
 
 
 def stages(inputs: int, width: int, blocks: int) -> list[tuple[int, int, int]]:

@@ -19,8 +19,9 @@ from squall.training.team import Team
 
 # Below this many pixels in a batch, casts and changes of layout cost more than they save.
 SMALL_BATCH = 16_384
-# The pixels that a run must pass through the model before compilation pays for itself.
-LONG_JOB = {"cpu": 5e9, "cuda": 2e9}
+# The pixels that a run must pass through the model before compilation pays for itself on a GPU. On a CPU it never
+# does: the convolutions take nearly all the time, and compilation leaves them as they are.
+LONG_JOB = 2e9
 GRADIENT_TOLERANCE = 0.5
 
 
@@ -37,7 +38,7 @@ def choose_plan(model: nn.Module, recipe: Recipe, images: Tensor, pixels: int, k
     probe = copy.deepcopy(split_barrage(model)[1]).eval()
     plan = next((plan for plan in plans[:-1] if keeps_gradient(probe, plan, images[:4])), plans[-1])
     if recipe.compile == "auto":
-        return replace(plan, compile=known and pixels >= LONG_JOB.get(device.type, torch.inf) and can_compile(device))
+        return replace(plan, compile=known and device.type == "cuda" and pixels >= LONG_JOB and can_compile(device))
     if recipe.compile and not can_compile(device):
         raise ValueError(f"compile=true needs a working compiler for {device.type}; install one, or set compile=false")
     return replace(plan, compile=recipe.compile)
