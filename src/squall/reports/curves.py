@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
@@ -69,8 +70,8 @@ def noise_plot(history: History, kept: int) -> Markup:
     drawing, axes = by_epoch("Size of the noise", history, kept)
     layers = list(history[0]["noise"])
     depth = ScalarMappable(Normalize(1, max(2, len(layers))), "viridis")
-    for number, layer in enumerate(layers, start=1):
-        line(axes, [row["noise"][layer] for row in history], color=depth.cmap(depth.norm(number)), linewidth=1)
+    for layer, colour in zip(layers, depth.to_rgba(np.arange(1, len(layers) + 1)), strict=True):
+        line(axes, [row["noise"][layer] for row in history], color=colour, linewidth=1)
     drawing.colorbar(depth, ax=axes, label="Layer", ticks=MaxNLocator(integer=True))
     return svg(drawing)
 

@@ -16,7 +16,7 @@ from squall.data import Batches, ImageSet, Resize, open_data
 from squall.data.folders import IMAGE_SUFFIXES
 from squall.data.labels import Numbered
 from squall.data.listing import Files, Listing, is_litter
-from squall.seeding import seeded
+from squall.seeding import derive, seeded
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 BLOCK = 256
@@ -118,6 +118,8 @@ class DatasetSource(Source):
                 collate_fn=self.loader.collate_fn,
                 worker_init_fn=self.loader.worker_init_fn,
                 multiprocessing_context=self.loader.multiprocessing_context,
+                # The workers' seeds follow the epoch's, and take no draw from it.
+                generator=torch.Generator().manual_seed(derive(torch.initial_seed(), "workers")),
             )
         return ((chunk.images, chunk.labels) for chunk in Batches(data).chunks(size))
 
