@@ -1,6 +1,7 @@
 """Calling a stranger's model and handing it back untouched."""
 
 import itertools
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from squall.seeding import fingerprint, preserved
+from squall.seeding import Generator, adopting, fingerprint, fresh_seed, preserved, seeded
 
 Model = Callable[[Tensor], Tensor]
 
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """Lend `model` to the block with autograd on, and restore its modes, buffers and gradients afterwards.
+    """Lend `model` to the block with autograd on, and restore its modes, buffers, gradients and generators after.
 
     Norm layers use their stored statistics. Other layers keep their mode, so noise that is on stays on.
     """
@@ -23,7 +24,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         raise ValueError(f"the model must be an nn.Module, not {type(model).__name__}; wrap it in one")
     modes = {module: module.training for module in model.modules()}
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), adopting(own_generators(model)):
         buffers = [(m, name, b, b.clone()) for m in modes for name, b in m.named_buffers(recurse=False)]
         try:
             for parameter in gradients:
@@ -40,6 +41,12 @@ def borrowed(model: nn.Module) -> Iterator[None]:
                 setattr(module, name, buffer)
                 if not torch.equal(buffer, saved):
                     buffer.data.copy_(saved)
+
+
+def own_generators(model: nn.Module) -> list[Generator]:
+    """The generators that the model's modules keep as attributes."""
+    values = {id(value): value for module in model.modules() for value in vars(module).values()}.values()
+    return [v for v in values if isinstance(v, Generator) and not isinstance(v, random.SystemRandom)]
 
 
 def home(model: nn.Module, images: Tensor) -> tuple[torch.device, torch.dtype]:
@@ -76,14 +83,20 @@ def isolated(model: Model) -> Model:
     return call
 
 
+def out_of_memory(error: Exception) -> bool:
+    """Only CUDA has an exception of its own for this."""
+    in_words = any(words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory"))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and in_words)
+
+
 @torch.no_grad()
 def first_call(model: Model, images: Tensor) -> Tensor:
     """The model's logits, with a failure put in words."""
     try:
         return model(images)
-    except (ValueError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, ValueError) or out_of_memory(error):
+            raise
         raise ValueError(
             f"the model fails on images of shape {tuple(images.shape)} ({type(error).__name__}: {error}); "
             "check that their size and channels are those that it expects"
@@ -92,11 +105,11 @@ def first_call(model: Model, images: Tensor) -> Tensor:
 
 @torch.no_grad()
 def randomness(model: Model, images: Tensor, calls: int = 3) -> str:
-    """`"fresh"` if calls differ, `"frozen"` if the model resets a global generator so that they do not, or `"none"`.
+    """`"fresh"` if calls differ, `"frozen"` if the model resets a generator so that they do not, or `"none"`.
 
-    A model that draws from a global generator counts as fresh even when these few answers happen to agree.
+    A model that moves a generator on counts as fresh even when these few answers happen to agree.
     """
-    with preserved():
+    with seeded(fresh_seed()):
         before = fingerprint()
         first = first_call(model, images)
         after = fingerprint()

@@ -69,7 +69,7 @@ def as_labels(labels: Any, count: int, name: str = "labels") -> Tensor:
     return labels.long()
 
 
-def check_classes(labels: Tensor, targets: Tensor | None, classes: int) -> None:
+def check_classes(labels: Tensor, classes: int, targets: Tensor | None = None) -> None:
     """Refuse a label or target for which the model has no output."""
     for name, given in (("label", labels), ("target", targets)):
         if given is not None and (top := int(given.max())) >= classes:

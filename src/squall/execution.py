@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from squall.borrowing import Model
+from squall.borrowing import Model, own_generators
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,7 @@ def frozen_copy(model: nn.Module) -> nn.Module:
     """A copy of the modules that shares the model's weights, and records no gradient for them."""
     shared: dict[int, Any] = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
     # A copied generator would show the attacker the very draws that the scorer is about to use.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    shared |= {id(value): value for value in attributes if isinstance(value, torch.Generator)}
+    shared |= {id(generator): generator for generator in own_generators(model)}
     return copy.deepcopy(model, shared)
 
 

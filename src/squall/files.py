@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -68,8 +68,11 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise ValueError(f"{path} is not a whole safetensors file, and Squall loads no pickles: {error}") from None
 
 
-def claim(folder: Path, settings: Mapping[str, Any]) -> None:
-    """Reserve `folder` for a run with these settings, or check that the run in it has the same and may be resumed."""
+def claim(folder: Path, settings: Mapping[str, Any], writes: Collection[str] = ("[!.]*",)) -> None:
+    """Reserve `folder` for a run with these settings, or check that the run in it has the same and may be resumed.
+
+    writes: patterns for the files that the run may replace. A folder that holds one from elsewhere is refused.
+    """
     wanted = json.loads(json.dumps(settings))
     if (folder / SETTINGS).exists():
         stored = read_json(folder / SETTINGS)
@@ -80,7 +83,7 @@ def claim(folder: Path, settings: Mapping[str, Any]) -> None:
         ]
         if changes:
             raise ValueError(f"{folder} holds a run with other settings ({'; '.join(changes)}); choose another folder")
-    elif folder.is_file() or (folder.exists() and any(not file.name.startswith(".") for file in folder.iterdir())):
+    elif folder.is_file() or any(any(folder.glob(pattern)) for pattern in writes):
         raise ValueError(f"{folder} already holds other files; choose a new or empty folder")
     else:
         write_json(folder / SETTINGS, wanted)

@@ -2,12 +2,17 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 import torch
+
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+
+_adopted: ContextVar[Sequence[Generator]] = ContextVar("adopted", default=())
 
 
 def derive(seed: int, *stream: object) -> int:
@@ -16,23 +21,55 @@ def derive(seed: int, *stream: object) -> int:
     return int.from_bytes(digest[:8]) >> 1
 
 
-def gpus() -> range:
-    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+def generators() -> list[Any]:
+    """Every generator that a model may draw from. The modules `random`, `np.random` and `torch.mps` act as one each."""
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    metal = [torch.mps] if torch.mps.is_available() else []
+    return [torch.default_generator, *gpus, *metal, np.random, random, *_adopted.get()]
+
+
+def get_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return next(getattr(generator, n) for n in ("get_state", "getstate", "get_rng_state") if hasattr(generator, n))()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        next(getattr(generator, n) for n in ("set_state", "setstate", "set_rng_state") if hasattr(generator, n))(state)
+
+
+def reseed(generator: Any, number: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        set_state(generator, type(generator.bit_generator)(number).state)
+    elif hasattr(generator, "manual_seed"):
+        generator.manual_seed(number)
+    else:
+        generator.seed(number % 2**32)
 
 
 @contextmanager
-def preserved() -> Iterator[None]:
-    """Restore the generators of torch, NumPy and `random` after the block."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    mps_state = torch.mps.get_rng_state() if torch.mps.is_available() else None
-    with torch.random.fork_rng(gpus(), device_type="cuda"):
-        try:
+def preserved(chosen: Sequence[Generator] | None = None) -> Iterator[None]:
+    """Restore these generators, by default all, after the block."""
+    states = [(generator, get_state(generator)) for generator in (generators() if chosen is None else chosen)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            set_state(generator, state)
+
+
+@contextmanager
+def adopting(own: Sequence[Generator]) -> Iterator[None]:
+    """Within the block, seed and preserve a model's own generators along with the global ones."""
+    token = _adopted.set([*_adopted.get(), *own])
+    try:
+        with preserved(own):
             yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-            if mps_state is not None:
-                torch.mps.set_rng_state(mps_state)
+    finally:
+        _adopted.reset(token)
 
 
 @contextmanager
@@ -42,13 +79,8 @@ def seeded(seed: int, *stream: object) -> Iterator[None]:
     if torch.cuda.is_available():
         torch.cuda.init()
     with preserved():
-        torch.default_generator.manual_seed(number)
-        for gpu in gpus():
-            torch.cuda.default_generators[gpu].manual_seed(number)
-        if torch.mps.is_available():
-            torch.mps.manual_seed(number)
-        np.random.seed(number % 2**32)
-        random.seed(number)
+        for place, generator in enumerate(generators()):
+            reseed(generator, number + place)
         yield
 
 
@@ -58,7 +90,13 @@ def fresh_seed() -> int:
 
 
 def fingerprint() -> int:
-    """A number that changes whenever a global generator moves."""
-    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state(gpu) for gpu in gpus())]
-    _, keys, place, *_ = cast(tuple[Any, ...], np.random.get_state())
-    return hash((random.getstate(), keys.tobytes(), place, *(s.numpy().tobytes() for s in states)))
+    """A number that changes whenever a generator moves."""
+    return hash(tuple(hashable(get_state(generator)) for generator in generators()))
+
+
+def hashable(state: Any) -> Any:
+    if isinstance(state, torch.Tensor | np.ndarray):
+        return np.asarray(state).tobytes()
+    if isinstance(state, dict | tuple):
+        return tuple(map(hashable, state.values() if isinstance(state, dict) else state))
+    return state

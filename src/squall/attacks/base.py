@@ -78,7 +78,7 @@ class Attack(ABC):
             images = images.to(device, copy=True)
             kind = randomness(call, images[:2])
             call = isolated(call) if kind == "frozen" else call
-            check_classes(labels, targets, first_call(call, images[:2]).shape[1])
+            check_classes(labels, first_call(call, images[:2]).shape[1], targets)
             aims = (labels if targets is None else targets).to(device, copy=True)
             task = Task(call, images, aims, threat, targeted=targets is not None, random=kind == "fresh")
             if kind != "frozen":

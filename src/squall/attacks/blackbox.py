@@ -26,7 +26,7 @@ def coin_signs(*shape: int, like: Tensor) -> Tensor:
 
 
 def probe(
-    query: Query, walk: Walk, pairs: int, sample: Callable[..., Tensor], place: Callable[[Tensor], Tensor]
+    task: Task, query: Query, walk: Walk, pairs: int, sample: Callable[..., Tensor], place: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Compare the loss at `place(v)` and `place(-v)` for random directions `v`, shaped `(group, N, C, H, W)`.
 
@@ -35,7 +35,7 @@ def probe(
     """
     count = len(walk.point)
     slope, square = torch.zeros_like(walk.point), walk.point.new_zeros(count)
-    for group in torch.arange(pairs).split(max(1, batch_size(walk.point) // count)):
+    for group in torch.arange(pairs).split(max(1, (task.room or batch_size(walk.point)) // count)):
         directions, labels = sample(len(group), *walk.point.shape, like=walk.point), walk.labels.repeat(len(group))
         seed, sides = fresh_seed(), []
         for side in (directions, -directions):
@@ -69,7 +69,9 @@ class SPSA(Attack):
         query = Query(task.model, task.aim(self.loss), self.draws)
 
         def rule(walk: Walk, reading: Reading) -> Tensor:
-            slope, _ = probe(query, walk, self.pairs, coin_signs, lambda v: (walk.point + self.delta * v).clamp_(0, 1))
+            slope, _ = probe(
+                task, query, walk, self.pairs, coin_signs, lambda v: (walk.point + self.delta * v).clamp_(0, 1)
+            )
             return walk.point + self.step_size * adam(walk, slope / self.delta)
 
         return task.ascend(query, rule, self.steps, task.images, stop=True)
@@ -109,7 +111,7 @@ class NAttack(Attack):
             def place(directions: Tensor) -> Tensor:
                 return walk.threat.project(from_tanh(mean + self.sigma * directions), walk.origin)
 
-            slope, size = probe(query, walk, self.population // 2, gaussian, place)
+            slope, size = probe(task, query, walk, self.population // 2, gaussian, place)
             walk.memory["mean"] = mean + self.step_size / self.sigma * slope / per_image(size.clamp_min(1e-30))
             return from_tanh(walk.memory["mean"])
 

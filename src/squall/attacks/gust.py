@@ -1,6 +1,6 @@
 """The audit's own attack. It spends its passes on steps rather than draws, and on the images that are still open."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class Campaign:
         self.clean_lead = self.lead.clone()
         self.hope = torch.full_like(self.lead, torch.inf)  # how much more lead further rounds might find
         self.steps = torch.zeros_like(self.lead)
-        self.length = 0
+        self.length = self.rounds = 0
         # A soft maximum over the rivals lets the easiest emerge before the attack commits to one.
         self.temperature = max(float(self.noise.median()), 0.1 * float(answers.std(2).median()), 1e-20)
 
@@ -70,7 +70,8 @@ class Campaign:
         goal = float(self.steps.sum()) + steps * len(self.steps)
         if not self.length:
             self.length = min(steps, max(FIRST_STEPS, steps // 25))
-            self.refine(self.open, self.length)
+            # A few draws cannot show that a random model always errs, so there every image gets this round.
+            self.refine(torch.arange(len(self.lead), device=self.lead.device) if self.task.random else self.open, self.length)
             self.try_rivals(goal * (0.2 if self.task.random else 0.6))
         while len(rows := self.open):
             affordable = int(goal - float(self.steps.sum())) // len(rows)
@@ -86,8 +87,8 @@ class Campaign:
         self.earlier = self.points.clone()
         if not len(rows):
             return
-        task, first = self.task.take(rows), not self.steps.any()
-        loss = self.loss(rows, first)
+        task, loss = self.task.take(rows), self.loss(rows)
+        self.rounds += 1
         memory = {"velocity": self.velocity[rows]} if task.random else {}
         decay = max(0.8, 1 - 2.5 / (float(self.steps[rows].max()) + steps)) if task.random else 0.6
         source = Backprop(task.model, loss, self.gust.draws)
@@ -100,12 +101,12 @@ class Campaign:
         self.hope[rows] = 2 * gain.clamp_min(gain.median()) + 0.2 * total
         self.lead[rows] = lead
 
-    def loss(self, rows: Tensor, first: bool) -> losses.Loss:
+    def loss(self, rows: Tensor) -> losses.Loss:
         if self.gust.loss is not losses.margin:
             return self.task.aim(self.gust.loss)
         warmth = self.temperature
         lead = self.task.aim(lambda logits, labels: warmth * losses.soft_margin(logits / warmth, labels))
-        if first or not self.task.random:
+        if not self.rounds or not self.task.random:
             return lead
         # Only draws near the boundary can change sides, so they count most.
         width = torch.maximum(self.noise[rows], self.lead[rows].abs() / 2).clamp_min(1e-20)
@@ -126,7 +127,7 @@ class Campaign:
 
     def challenge(self, rows: Tensor, rivals: Tensor) -> None:
         """A short climb toward `rivals`, kept for the images where it does better."""
-        task = self.task.take(rows)
+        task = replace(self.task.take(rows), observer=None)  # a trial is not the attack's progress
         source = Backprop(task.model, lambda logits, labels: losses.pick(logits, rivals) - losses.pick(logits, labels))
         memory: dict[str, Tensor] = {}
         rule = Momentum(0.8 if task.random else 0.6)

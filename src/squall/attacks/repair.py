@@ -115,7 +115,12 @@ class Bridge(Recording):
 
     def join(self, value: Tensor, reshape: Model) -> Tensor:
         with torch.inference_mode(False), torch.enable_grad():
-            return through(value, reshape(self.images).to(value.dtype))
+            images = reshape(self.images)
+            # Normalisation is among what is skipped, and its slope shows in how it stretches the pixels.
+            axes = (0, 2, 3) if value.ndim == 4 else (0, 1)
+            before, after = (x.detach().float().std(axes, keepdim=True) for x in (images, value))
+            slope = torch.where((before > 0) & (after > 0), after / before, 1)
+            return through(value, (slope * images).to(value.dtype))
 
 
 class Tap(TorchFunctionMode):

@@ -1,6 +1,6 @@
 """One batch to attack, and the ways of judging points that no lucky draw can sway."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,7 +19,8 @@ class Task:
 
     random: whether calls of `model` differ.
     slack: how far `model`'s margins may be from those of the model that it stands in for.
-    watchers: see every step of every climb.
+    room: the most images that one call may take, if that is not the usual for their size.
+    observer: sees every reading, with the `rows` of the images that it is for.
     """
 
     model: Model
@@ -29,10 +30,23 @@ class Task:
     targeted: bool = False
     random: bool = True
     slack: float = 0.0
-    watchers: tuple[Watcher, ...] = ()
+    room: int | None = None
+    observer: Callable[[Tensor, Reading], None] | None = None
+    index: Tensor | None = None
+
+    @property
+    def rows(self) -> Tensor:
+        """Each image's place in the task that this one was taken from."""
+        return torch.arange(len(self.images), device=self.images.device) if self.index is None else self.index
+
+    @property
+    def watchers(self) -> tuple[Watcher, ...]:
+        observer, rows = self.observer, self.rows
+        return () if observer is None else (lambda walk, reading: observer(rows[walk.index], reading),)
 
     def take(self, rows: Tensor) -> "Task":
-        return replace(self, images=self.images[rows], labels=self.labels[rows], threat=self.threat.take(rows))
+        threat, index = self.threat.take(rows), self.rows[rows]
+        return replace(self, images=self.images[rows], labels=self.labels[rows], threat=threat, index=index)
 
     def aim(self, loss: losses.Loss) -> losses.Loss:
         return losses.toward(loss) if self.targeted else loss

@@ -13,7 +13,7 @@ from squall import losses
 from squall.attacks.gradients import Backprop
 from squall.attacks.loop import Reading
 from squall.attacks.task import Task
-from squall.borrowing import Model, caller, home
+from squall.borrowing import Model, caller, home, out_of_memory
 from squall.execution import Plan, PooledNoise, has_fast_bfloat16, tuned
 from squall.seeding import seeded
 from squall.threats import cosines
@@ -44,7 +44,7 @@ class Twin:
 
 
 class Survey(TorchFunctionMode):
-    """Counts the multiply-adds of a call, and notes whether it convolves and whether it draws noise that can be pooled."""
+    """Counts the multiply-adds of a call, and notes whether it convolves or draws noise that can be pooled."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,26 +60,34 @@ class Survey(TorchFunctionMode):
 
 
 def choose_twin(
-    model: nn.Module, task: Task, passes: int, *, exact: bool = False, view: Callable[[Model], Model] = lambda m: m
+    model: nn.Module,
+    task: Task,
+    passes: int,
+    *,
+    exact: bool = False,
+    view: Callable[[Model], Model] = lambda m: m,
+    compilable: bool = False,
 ) -> Twin:
     """The first of the promising twins that agrees with the model on a few of the task's images.
 
     passes: the size of the whole job. exact: keep the model's precision and its own draws.
-    view: the gradient repair that the attack will put around the twin.
+    view: the gradient repair that the attack will put around the twin. compilable: there will be none.
     """
     if passes < LEAST_PASSES:
         return Twin()
-    task = task.take(torch.arange(min(CHECK_IMAGES, len(task.images))))
+    task = task.take(torch.arange(min(CHECK_IMAGES, len(task.images)), device=task.images.device))
 
     def read(twin: Twin) -> Reading:
         source = Backprop(view(twin.build(model, task.images)), losses.soft_margin)
         with seeded(0):
             return source(task.images, task.labels)
 
-    for twin in promising(model, task, passes, exact):
+    for twin in promising(model, task, passes if compilable else 0, exact):
         try:
             truth, reading = read(Twin(pooled=twin.pooled)), read(twin)
-        except Exception:  # A stranger's model may fail in any way under another layout or precision.
+        except Exception as failure:  # A stranger's model may fail in any way under another layout or precision.
+            if out_of_memory(failure):
+                raise
             continue
         error = float((reading.logits - truth.logits).abs().max())
         close = error <= (0.25 if twin.plan.bfloat16 else 1e-3) * float(truth.logits.std(1).mean())

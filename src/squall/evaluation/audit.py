@@ -1,0 +1,222 @@
+"""`audit`: from a model and its data to a result, a batch at a time."""
+
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import squall
+from squall import execution, files
+from squall.attacks import Attack
+from squall.borrowing import borrowed, caller, first_call, home
+from squall.checks import at_least, one_of
+from squall.data import Batches, ImageSet
+from squall.evaluation import identity
+from squall.evaluation.auditor import Auditor, task_of
+from squall.evaluation.diagnosis import Diagnosis, diagnose, in_train_mode
+from squall.evaluation.efforts import EFFORTS
+from squall.evaluation.findings import find
+from squall.evaluation.outcomes import Outcomes
+from squall.evaluation.result import SUMMARY, WRITES, Result
+from squall.evaluation.scoring import Pieces
+from squall.evaluation.store import Store
+from squall.seeding import seeded
+from squall.threats import Threat, check_threat
+from squall.training.team import Team
+
+UNFINISHED = "unfinished"
+
+
+def audit(
+    model: nn.Module,
+    images: Any,
+    labels: Any = None,
+    *,
+    threat: Threat,
+    effort: str = "standard",
+    seed: int = 0,
+    attack: Attack | Sequence[Attack] = (),
+    targets: Any = None,
+    source: nn.Module | None = None,
+    repair: bool = True,
+    png: bool = False,
+    batch_size: int | None = None,
+    out: str | Path | None = None,
+    about: Mapping[str, Any] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    team: Team | None = None,
+) -> Result:
+    """Measure how often one call of `model` is right, on clean images and under the best attack found.
+
+    images: `(N, C, H, W)` in [0, 1] with `labels` `(N,)`; or a data set or loader, which is streamed.
+    effort: "quick", "standard" or "thorough".
+    attack: run just these in place of the audit's own. The checks still say whether they failed.
+    targets: a class to reach for each image, or True for those that the data lists.
+    source: a second model to transfer attacks from.
+    repair: look for a hidden gradient.
+    png: round the adversarial images to 8 bits before scoring them, and save them as PNG files too.
+    out: the folder to keep each finished batch in, and then the result. The same call into it again resumes.
+    about: words for the report, under "model", "data" and "command".
+    progress: called with the number of images that are done, and the number in all.
+    team: the processes that share the batches; all must make this call, and see the same `out`.
+
+    The model runs on its own device and comes back untouched. Every draw follows from `seed`.
+    """
+    attacks = list(attack) if isinstance(attack, list | tuple) else [attack]
+    check_arguments(threat, effort, seed, attacks, batch_size)
+    team, folder = team or Team(torch.device("cpu")), None if out is None else Path(out).expanduser()
+    if team.size > 1 and folder is None:
+        raise ValueError("processes that share an audit meet in its folder; give `out`")
+    targeted, began = targets is not None and targets is not False, time.perf_counter()
+    train_mode = isinstance(model, nn.Module) and in_train_mode(model)
+
+    with borrowed(model), seeded(seed, "data"):
+        batches = Batches(images, labels, None if isinstance(targets, bool) else targets)
+        example = next(batches.chunks(1)).images
+        device, dtype = home(model, example)
+        call, example = caller(model, dtype), example.to(device, copy=True)
+        digest, size = identity.model_digest(model), batch_size or execution.batch_size(example)
+        with seeded(seed, "probe"):
+            classes = first_call(call, example).shape[1]
+        count, data, aims = identity.survey(batches, size, classes, targeted)
+        settings = {
+            "model": digest + (" in train mode" if train_mode else ""),
+            "data": data,
+            "images": count,
+            "shape": list(example.shape[1:]),
+            "threat": {"norm": threat.norm, "eps": float(threat.eps)},
+            "effort": effort,
+            "seed": int(seed),
+            "attacks": [identity.describe(attack) for attack in attacks],
+            "targets": aims,
+            "source": None if source is None else identity.model_digest(source),
+            "repair": repair,
+            "png": png,
+            "batch_size": size,
+        }
+        pieces = Pieces(size)
+
+        def first_look() -> Diagnosis:
+            chunk, passes = (
+                next(batches.chunks(size)),
+                count * (sum(a.passes for a in attacks) or EFFORTS[effort].steps),
+            )
+
+            def look(rows: slice) -> Diagnosis:
+                with seeded(seed, "diagnosis"):
+                    task = task_of(model, chunk, rows, threat, targeted)
+                    return diagnose(model, task, passes, repair=repair, exact=bool(attacks) or effort == "thorough")
+
+            return pieces.next(look, 0, len(chunk.images))[0]
+
+        if folder is None:
+            store, diagnosis = Store() if labels is not None else Store.temporary(), first_look()
+        else:
+            store = Store(folder / UNFINISHED)
+            diagnosis = open_folder(
+                folder, settings, {device.type: identity.behaviour(call, example)}, first_look, team
+            )
+            if (folder / SUMMARY).exists():
+                return finished(folder, team)
+
+        auditor = Auditor(model, example, threat, EFFORTS[effort], seed, diagnosis, attacks, source, targeted, png)
+        done, report = set(store.paths()), progress or (lambda done, count: None)
+        report(min(len(done) * size, count), count)
+        for chunk in batches.chunks(size, skip=lambda number: number in done or number % team.size != team.rank):
+            parts = pieces.map(lambda rows, chunk=chunk: auditor.examine(chunk, rows, pieces.size), len(chunk.images))  # type: ignore[misc]
+            store.put(chunk.number, joined(parts))
+            report(min((chunk.number + 1) * size, count), count)
+
+    team.wait()
+    if folder is None or team.leads:
+        notes = provenance(images, device, classes) | {"model": type(model).__name__} | dict(about or {})
+        result = conclude(store, settings, notes, diagnosis, train_mode, time.perf_counter() - began)
+        if folder is None:
+            result.device = images.device if isinstance(images, Tensor) else result.device
+            return result
+        result.save(folder)
+    return finished(folder, team)
+
+
+def check_arguments(threat: Threat, effort: str, seed: int, attacks: Sequence[Any], batch_size: int | None) -> None:
+    check_threat(threat)
+    one_of(EFFORTS, effort=effort)
+    at_least(0, seed=seed)
+    at_least(1, batch_size=1 if batch_size is None else batch_size)
+    if isinstance(threat.eps, Tensor):
+        raise ValueError("an audit has one radius for all images; give eps as a plain number")
+    for attack in attacks:
+        if not isinstance(attack, Attack):
+            raise ValueError(f"attack={attack!r} is not an attack; give one such as squall.attacks.PGD(steps=40)")
+
+
+def open_folder(
+    folder: Path, settings: dict[str, Any], logits: dict[str, Any], first_look: Callable[[], Diagnosis], team: Team
+) -> Diagnosis:
+    """Claim `folder`, and return the diagnosis that it holds or now gets. `logits` are the model's, by device."""
+    path = folder / "plan.json"
+    if team.leads:
+        files.claim(folder, settings, WRITES)
+        if not path.exists():
+            files.write_json(path, {"logits": logits, "diagnosis": first_look().to_json()})
+    team.wait()
+    plan = files.read_json(path)
+    for device, now in logits.items():
+        if (
+            now
+            and (then := plan["logits"].get(device))
+            and np.abs(np.subtract(now, then)).max() > 1e-3 * np.abs(then).max()
+        ):
+            raise ValueError(f"{folder} holds an audit of a model that answers differently; choose another folder")
+    return Diagnosis.from_json(plan["diagnosis"])
+
+
+def finished(folder: Path, team: Team) -> Result:
+    team.wait()
+    if team.leads:
+        shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
+    return Result.load(folder)
+
+
+def joined(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """The records of a batch that had to be worked in pieces, as one."""
+    outcomes = Outcomes.joined([{name: values.numpy() for name, values in part.items()} for part in parts]).arrays()
+    rest = {name: torch.cat([part[name] for part in parts if name in part]) for name in parts[0].keys() - outcomes}
+    return rest | {name: torch.from_numpy(values) for name, values in outcomes.items()}
+
+
+def provenance(images: Any, device: torch.device, classes: int) -> dict[str, Any]:
+    found = {"outputs": classes, "device": str(device), "squall": squall.__version__, "torch": str(torch.__version__)}
+    if not isinstance(images, ImageSet):
+        return found
+    resize = asdict(images.resize) if images.resize else None
+    return found | {"classes": images.classes, "mapping": images.mapping, "resize": resize, "names": images.names}
+
+
+def conclude(
+    store: Store,
+    settings: dict[str, Any],
+    about: dict[str, Any],
+    diagnosis: Diagnosis,
+    train_mode: bool,
+    seconds: float,
+) -> Result:
+    records = list(store.records())
+    outcomes = Outcomes.joined(records)
+    if len(outcomes.labels) != settings["images"]:
+        raise ValueError(
+            f"{len(outcomes.labels)} of {settings['images']} images were audited; the data must be the same each time "
+            "that it is read, and all processes must see one folder"
+        )
+    findings = find(diagnosis, outcomes, EFFORTS[settings["effort"]], classes=about["outputs"], train_mode=train_mode)
+    extras = {name: torch.from_numpy(records[0][name]) for name in ("example_rows", "example_images")}
+    extras["progress"] = torch.from_numpy(np.concatenate([record["progress"] for record in records]).sum(0))
+    a_call = sum(float(record["seconds"].sum()) for record in records) / settings["images"]
+    about |= {"seconds": {"audit": seconds, "a_call": a_call}}
+    return Result(settings, about, diagnosis, findings, outcomes, extras, store.images)

@@ -1,0 +1,186 @@
+"""A first look at the model, on a few images: is it random, where is its gradient, and how noisy is that?"""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from squall import losses
+from squall.attacks.gradients import Backprop, input_gradient
+from squall.attacks.repair import repaired
+from squall.attacks.rules import Momentum
+from squall.attacks.task import Task
+from squall.attacks.twin import Twin, choose_twin
+from squall.borrowing import Model, isolated, out_of_memory, randomness
+from squall.evaluation.scoring import PROBE_CALLS
+from squall.execution import Plan
+from squall.seeding import fresh_seed, seeded
+from squall.threats import cosines
+
+View = tuple[str, ...]
+"""The names of the repairs that stand between the attack and the model."""
+
+INSIDES: tuple[View, ...] = ((), ("straight-through",), ("reattach",), ("reattach", "straight-through"), ("bridge",))
+PROBE_IMAGES = 16
+RACE_STEPS = 8
+USUAL_SPREAD = (1e-2, 1e2)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What the first look found. It is stored, so that a resumed or sharded audit attacks in the same way.
+
+    randomness: "fresh", "frozen" or "none".
+    output: "logits", "probabilities" or "scaled".
+    gradient: the model's own is "usable", "zero", "non-finite" or "missing" (the backward pass fails).
+    views: the ways to a gradient that differ from one another, the best first. Empty if there is none.
+    coherence: the share of one draw's squared gradient that other draws have too.
+    """
+
+    randomness: str
+    output: str
+    gradient: str
+    views: tuple[View, ...]
+    coherence: float
+    batch_dependent: bool
+    twin: Twin
+
+    @property
+    def random(self) -> bool:
+        return self.randomness == "fresh"
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        twin = Twin(**stored["twin"] | {"plan": Plan(**stored["twin"]["plan"])})
+        return cls(**stored | {"views": tuple(map(tuple, stored["views"])), "twin": twin})
+
+
+def in_train_mode(model: nn.Module) -> bool:
+    """Whether a layer is in train mode that may act on it. Containers are often left so around a model in eval mode."""
+    known = (_NormBase, nn.modules.dropout._DropoutNd, nn.RReLU)
+    leaves = [module for module in model.modules() if next(module.parameters(recurse=False), None) is not None]
+    flagged = any(module.training and isinstance(module, known) for module in model.modules())
+    return flagged or (model.training and all(module.training for module in leaves) and reads_mode(model))
+
+
+def reads_mode(model: nn.Module) -> bool:
+    """Whether some module's own `forward` looks at `self.training`."""
+    codes = (getattr(type(module).forward, "__code__", None) for module in model.modules())
+    return any(code is not None and "training" in code.co_names for code in codes)
+
+
+def diagnose(model: nn.Module, task: Task, passes: int, *, repair: bool, exact: bool) -> Diagnosis:
+    """passes: the size of the whole job. exact: keep full precision for a model that is not random."""
+    task = spread_over(task, PROBE_IMAGES)
+    kind = randomness(task.model, task.threat.start(task.images[:4]), PROBE_CALLS)
+    task = replace(task, random=kind == "fresh", model=isolated(task.model) if kind == "frozen" else task.model)
+    output = kind_of_output(task.answers(task.images, 1)[0])
+    gradient, views = find_views(task, output, repair)
+    twin = Twin()
+    if kind != "frozen":
+        view = partial(repaired, repairs=views[0] if views else ())
+        exact = (exact and not task.random) or not views
+        twin = choose_twin(model, task, passes, exact=exact, view=view, compilable=views == [()])
+    shared = coherence(replace(task, model=repaired(task.model, views[0]))) if views and task.random else 1.0
+    return Diagnosis(kind, output, gradient, tuple(views), shared, depends_on_batch(task), twin)
+
+
+def spread_over(task: Task, count: int) -> Task:
+    """At most `count` of the task's images, evenly spaced."""
+    total = len(task.images)
+    return task.take(torch.arange(min(count, total), device=task.images.device) * total // min(count, total))
+
+
+def kind_of_output(logits: Tensor) -> str:
+    logits = logits[logits.isfinite().all(1)]
+    if not len(logits):
+        return "logits"
+    if logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 1e-2:
+        return "probabilities"
+    spread = float(logits.std(1).median())
+    return "scaled" if spread > USUAL_SPREAD[1] or 0 < spread < USUAL_SPREAD[0] else "logits"
+
+
+def attempt(job: Callable[[], Tensor]) -> Tensor | None:
+    """The job's result, or None if a stranger's model fails on it, as it may in any way."""
+    try:
+        return job()
+    except Exception as error:
+        if out_of_memory(error):
+            raise
+        return None
+
+
+def raw_gradient(model: Model, task: Task, seed: int) -> Tensor:
+    points = task.images.clone().requires_grad_()
+    with seeded(seed):
+        return input_gradient(losses.soft_margin(model(points), task.labels), points)
+
+
+def find_views(task: Task, output: str, repair: bool) -> tuple[str, list[View]]:
+    """The state of the model's own gradient, and the distinct views that give one, the best first."""
+    few, seed = spread_over(task, 4), fresh_seed()
+    ends: list[View] = [("tap",), ()] if output == "probabilities" else [(), ("tap",)]
+    views = [(*inside, *end) for end in ends for inside in INSIDES] if repair else [()]
+    found = {view: attempt(partial(raw_gradient, repaired(task.model, view), few, seed)) for view in views}
+    own = found[()]
+    state = (
+        "missing" if own is None else "non-finite" if not own.isfinite().all() else "usable" if own.any() else "zero"
+    )
+
+    distinct: dict[View, Tensor] = {}
+    for view, gradient in found.items():
+        if gradient is not None and (gradient := gradient.nan_to_num(0.0, 0.0, 0.0)).any():
+            flat = ~gradient.flatten(1).any(1)
+            if not any(((cosines(gradient, other) > 0.99) | flat).all() for other in distinct.values()):
+                distinct[view] = gradient
+    return state, race(task, list(distinct), output) if len(distinct) > 1 else list(distinct)
+
+
+def race(task: Task, views: list[View], output: str) -> list[View]:
+    """The views in order of a short attack's success. The first keeps its place unless another clearly beats it."""
+    points = {}
+    for view in views:
+        source = Backprop(repaired(task.model, view), task.aim(losses.margin))
+        reached = attempt(partial(task.ascend, source, Momentum(0.8), RACE_STEPS, task.images, keep_best=False))
+        if reached is not None:
+            points[view] = reached
+    if len(points) < 2:
+        return list(points)
+    leads = task.leads(list(points.values()), 4).mean(1)
+    ahead = (leads[:, None] > leads[None]).sum(2)  # on how many images one view beats another
+    clearly = ahead - ahead.T > 2.5 * (ahead + ahead.T).sqrt()
+    order = sorted(range(len(points)), key=lambda place: (bool(clearly[:, place].any()), place))
+    return [list(points)[place] for place in order]
+
+
+def coherence(task: Task, draws: int = 8) -> float:
+    source = Backprop(task.model, losses.soft_margin)
+    total, squares = torch.zeros_like(task.images), task.images.new_zeros(len(task.images))
+    for _ in range(draws):
+        gradient = source(task.images, task.labels).gradient
+        total, squares = total + gradient, squares + gradient.square().sum((1, 2, 3))
+    shares = (total.square().sum((1, 2, 3)) - squares) / ((draws - 1) * squares)
+    return float(shares.nanmean().nan_to_num(1.0).clamp(0, 1))
+
+
+def depends_on_batch(task: Task, draws: int = 6) -> bool:
+    """Whether the first images' logits move, by more than the draws explain, when the others turn into dark noise."""
+    images = spread_over(task, 8).images
+    kept = len(images) // 2
+    if not kept:
+        return False
+    altered, seed, answers = torch.cat([images[:kept], 0.25 * torch.rand_like(images[kept:])]), fresh_seed(), []
+    for batch in (images, altered):
+        with seeded(seed):
+            answers.append(task.answers(batch, draws)[:, :kept].nan_to_num(0.0, 0.0, 0.0))
+    shift = answers[0] - answers[1]
+    chance = shift.var(0).mean() / draws if task.random else 0
+    return bool(shift.mean(0).square().mean() > 50 * chance + 1e-3 * answers[0].var(2).mean())

@@ -1,0 +1,32 @@
+"""The attack's progress, for the report."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from squall.attacks.loop import Reading
+from squall.attacks.task import Task
+
+MARKS = np.unique(np.geomspace(1, 100_000, 120).round())
+"""The numbers of steps an image, on average, at which progress is kept."""
+
+
+class Trail:
+    """Follows the share of images on which the attack's latest reading failed. Those are its own draws, not a score."""
+
+    def __init__(self, task: Task, standing: Tensor) -> None:
+        self.task, self.standing = task, standing.clone()
+        self.steps: list[float] = []
+        self.shares: list[Tensor] = []
+
+    def __call__(self, rows: Tensor, reading: Reading) -> None:
+        self.standing[rows] = (self.task.lead(reading.logits, self.task.labels[rows]) <= 0).to(self.standing.dtype)
+        self.steps.append(len(rows) / len(self.standing) + (self.steps[-1] if self.steps else 0))
+        self.shares.append(self.standing.mean())
+
+    def curve(self) -> Tensor:
+        """Two rows over `MARKS`: how many images stood there, and how many were in a batch still under attack."""
+        if not self.steps:
+            return torch.zeros(2, len(MARKS))
+        shares = np.interp(MARKS, self.steps, torch.stack(self.shares).cpu().numpy())
+        return len(self.standing) * torch.from_numpy(np.stack([shares, np.less_equal(MARKS, self.steps[-1])])).float()

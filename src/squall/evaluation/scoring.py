@@ -1,0 +1,102 @@
+"""The scorer: the user's own model, in its own precision, on draws that nothing else has seen."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from squall import stats
+from squall.borrowing import Model, borrowed, caller, first_call, home, out_of_memory, randomness
+from squall.checks import at_least, check_classes
+from squall.data import Batches
+from squall.execution import batch_size
+from squall.seeding import fingerprint, seeded
+
+NO_ANSWER = -1
+TOP = 5
+PROBE_CALLS = 16
+
+T = TypeVar("T")
+
+
+def score(model: nn.Module, images: Any, labels: Any = None, *, draws: int = 32, seed: int = 0) -> stats.Estimate:
+    """The chance that one call of `model` is right, with a 95% interval for the choice of images and the draws.
+
+    images: `(N, C, H, W)` in [0, 1] with `labels` `(N,)`; or a data set or loader, which is streamed.
+    An answer that is not finite counts as wrong.
+    """
+    at_least(1, draws=draws)
+    at_least(0, seed=seed)
+    with borrowed(model), seeded(seed, "data"):
+        batches = Batches(images, labels)
+        example = next(batches.chunks(2)).images
+        device, dtype = home(model, example)
+        call, example = caller(model, dtype), example.to(device)
+        with seeded(seed, "probe"):
+            classes = first_call(call, example).shape[1]
+            random = randomness(call, example, PROBE_CALLS) == "fresh"
+        size, hits = batch_size(example), []
+        pieces = Pieces(size)
+        for chunk in batches.chunks(size):
+            check_classes(chunk.labels, classes)
+
+            def judge(rows: slice, chunk: Any = chunk) -> Tensor:
+                with seeded(seed, "score", chunk.start + rows.start):
+                    answers, _ = tally(call, chunk.images[rows].to(device), chunk.labels[rows], draws, random)
+                return answers == chunk.labels[rows, None]
+
+            hits += pieces.map(judge, len(chunk.images))
+    return stats.rate(torch.cat(hits).numpy(), size)
+
+
+@torch.no_grad()
+def tally(model: Model, images: Tensor, labels: Tensor, draws: int, random: bool) -> tuple[Tensor, Tensor]:
+    """Each draw's predicted class, and whether the label is among its top five: both `(N, draws)`, on the CPU.
+
+    A model that is not `random` is called twice, and then no more unless these images make it so.
+    """
+    labels, predictions, among = labels.to(images.device), [], []
+    last = None
+    for draw in range(draws):
+        logits = model(images)
+        if not random:
+            state = fingerprint()
+            if last is not None and state == last[1] and torch.equal(logits, last[0]):
+                predictions, among = predictions * draws, among * draws
+                break
+            last, random = (logits, state), draw > 0
+        # Minus infinity is how a log of probabilities rules a class out, which is still an answer.
+        finite = logits.amax(1).isfinite()
+        predictions.append(logits.argmax(1).where(finite, NO_ANSWER))
+        among.append((logits.topk(min(TOP, logits.shape[1])).indices == labels[:, None]).any(1) & finite)
+    return torch.stack(predictions, 1).int().cpu(), torch.stack(among, 1).cpu()
+
+
+class Pieces:
+    """Works through a batch in pieces, which halve for good each time that memory runs out."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def map(self, job: Callable[[slice], T], count: int) -> list[T]:
+        results, start = [], 0
+        while start < count:
+            result, start = self.next(job, start, count)
+            results.append(result)
+        return results
+
+    def next(self, job: Callable[[slice], T], start: int, count: int) -> tuple[T, int]:
+        """The result for the largest piece from `start` that fits, and where that piece ends."""
+        while True:
+            end = min(start + self.size, count)
+            try:
+                return job(slice(start, end)), end
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
+                if end - start == 1:
+                    raise ValueError(
+                        "one image does not fit in memory; use a smaller size or another device"
+                    ) from error
+                self.size = (end - start) // 2
