@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from squall import checks
 from squall import transforms as built_in
 from squall.nets.surrogate import Surrogates
 from squall.transforms import Params, Transform
@@ -86,8 +87,7 @@ class Barrage(nn.Module):
 
     @gradient.setter
     def gradient(self, gradient: str) -> None:
-        if gradient not in GRADIENTS:
-            raise ValueError(f"gradient={gradient!r} is unknown; choose from {', '.join(GRADIENTS)}")
+        checks.one_of(GRADIENTS, gradient=gradient)
         if gradient == "learned":
             if self.surrogates is None:
                 raise ValueError("gradient='learned' needs surrogates=FOLDER; train_surrogates writes such a folder")
@@ -102,8 +102,10 @@ class Barrage(nn.Module):
             if transform.suits(channels):
                 members[transform.group].append(name)
         groups = list(members.values())
-        low, high = self._depths if groups else (0, 0)
+        if not groups:
+            raise ValueError(f"transforms all need colour, but the images have {channels} channel; choose others")
 
+        low, high = self._depths
         depths = (low + random(n) * (high - low + 1)).astype(int).tolist()
         shuffled = random(n, len(groups)).argsort(1).tolist()
         repeating = (random(n, high) * len(groups)).astype(int).tolist()
@@ -220,14 +222,16 @@ def _schedule(names: list[list[str]], most: int) -> Iterator[tuple[str, list[int
             plan.append((name, seen[name]))
             seen[name] += 1
         plans.append(iter(plan))
-    queues: dict[str, list[tuple[int, int]]] = {name: [] for name in seen}
+    queues: dict[str, list[tuple[int, int]]] = {}
     arrived = list(range(len(names)))
     while True:
         for image in arrived:
             if step := next(plans[image], None):
+                queues[step[0]] = queues.pop(step[0], [])
                 queues[step[0]].append((image, step[1]))
-        name = max(queues, key=lambda name: len(queues[name]))
-        batch, queues[name] = queues[name][:most], queues[name][most:]
+        # Among full batches the latest arrivals go first, while they are still in the cache.
+        name = max(reversed(queues), key=lambda name: min(len(queues[name]), most))
+        batch, queues[name] = queues[name][-most:], queues[name][:-most]
         if not batch:
             return
         arrived = [image for image, _ in batch]

@@ -90,7 +90,7 @@ class Surrogates:
             raise ValueError(f"surrogates has no network for {', '.join(missing)}; train those too, or exclude them")
 
     def pull_back(self, transform: Transform, images: Tensor, params: Params) -> Callable[[Tensor], Tensor]:
-        """The surrogate's backward pass at these images. The network runs only then, so its activations are not kept."""
+        """The surrogate's backward pass at these images. The network runs only then, so no activations are kept."""
         n, channels, height, width = images.shape
         if channels != self.channels:
             raise ValueError(

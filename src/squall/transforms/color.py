@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from squall.transforms.ops import DUST, broadcast, clip, mix_channels, upload
+from squall.transforms.ops import DUST, broadcast, clip, mix_channels, needs_gradient, upload, with_slope
 from squall.transforms.parameters import Uniform
 from squall.transforms.transform import Transform
 
@@ -53,14 +53,12 @@ def xyz(images: Tensor, shift: Tensor) -> Tensor:
 def lab(images: Tensor, shift: Tensor) -> Tensor:
     """Shift CIE L*a*b*, and clip the lightness to [0, 100]."""
     relative = mix_channels(XYZ_FROM_RGB / D65_WHITE[:, None], _linear_light(images))
-    roots = _with_linear_toe(relative, 0.008856, 7.787, lambda high: _power(high, 1 / 3))
+    roots = _curve(relative, 0.008856, 7.787, 1 / 3)
     # L*, a* and b* are linear in these roots, so the shift can be made without forming them.
     lightness = (116 * roots[:, 1:2] - 16) / 100
     rise = (clip(lightness + broadcast(shift[:, 0] / 100, images)) - lightness) * (100 / 116)
     tint = shift[:, [1, 0, 2]] * shift.new_tensor([1 / 500, 0, -1 / 200])
-    relative = _with_linear_toe(
-        (roots + rise).add_(broadcast(tint, images)), 0.2068966, 1 / 7.787, lambda high: high**3
-    )
+    relative = _curve((roots + rise).add_(broadcast(tint, images)), 0.2068966, 1 / 7.787, 3)
     return _srgb(mix_channels(RGB_FROM_XYZ * D65_WHITE, relative))
 
 
@@ -73,25 +71,29 @@ def yuv(images: Tensor, shift: Tensor) -> Tensor:
 
 
 def _linear_light(images: Tensor) -> Tensor:
-    return _with_linear_toe(images, 0.04045, 1 / 12.92, lambda high: _power((high + 0.055).div_(1.055), 2.4))
+    return _curve(images, 0.04045, 1 / 12.92, 2.4, gain=1.055**-2.4, bias=0.055)
 
 
 def _srgb(light: Tensor) -> Tensor:
-    return _with_linear_toe(light, 0.0031308, 12.92, lambda high: (_power(high, 1 / 2.4) * 1.055).sub_(0.055))
+    return _curve(light, 0.0031308, 12.92, 1 / 2.4, gain=1.055).sub_(0.055)
 
 
-def _with_linear_toe(values: Tensor, knee: float, slope: float, curve: Callable[[Tensor], Tensor]) -> Tensor:
-    """`curve` above the knee, continued by a straight line below it."""
-    high = _at_least(values, knee)
-    return torch.add(curve(high), values - high, alpha=slope)
+def _curve(values: Tensor, knee: float, toe: float, exponent: float, gain: float = 1, bias: float = 0) -> Tensor:
+    """`gain * (values + bias) ** exponent` above the knee, continued below it by a line of slope `toe`."""
+    plain = values.detach() + bias if bias else values.detach()
+    base = plain.clamp(min=knee + bias)
+    # On a CPU `pow` is slow, but for small whole exponents.
+    power = base**exponent if exponent == 3 else base.log2().mul_(exponent).exp2_()
+    below = plain - base
+    result = torch.add(power if gain == 1 else power.mul_(gain), below, alpha=toe)
+    if not needs_gradient(values):
+        return result
+    # One tensor of slopes is a third of what autograd would keep.
+    return with_slope(result, power.div_(base).mul_(exponent).lerp_(plain.new_full((), toe), below.lt_(0)), values)
 
 
 def _at_least(values: Tensor, least: float) -> Tensor:
     return F.hardtanh(values, least, inf)  # The same as `clamp`, with a much cheaper backward pass.
-
-
-def _power(base: Tensor, exponent: float) -> Tensor:
-    return base.log().mul_(exponent).exp_()  # Several times as fast as `pow` on a CPU.
 
 
 def _shift_transform(function: Callable[..., Tensor], *reach: float) -> Transform:

@@ -15,7 +15,8 @@ from squall.transforms.parameters import Coin, Integers, Pixels, Uniform
 from squall.transforms.transform import Transform
 
 TILE_BINS = 256
-FINE_LEVELS = 2**14  # scikit-image's CLAHE works on 14-bit levels, 65 to a bin.
+WHITE = 2**16 - 1  # scikit-image's CLAHE rounds to 16 bits, then stretches to 14-bit levels, 65 to a bin.
+FINE_LEVELS = 2**14
 LEVELS_PER_BIN = 1 + FINE_LEVELS // TILE_BINS
 REFILL_ROUNDS = 16
 
@@ -90,7 +91,7 @@ def _clahe(per_channel: bool, images: Tensor, kernel: Tensor, limit: Tensor) -> 
 def _equalize_tiles(images: Tensor, kernel: Tensor, limit: Tensor) -> Tensor:
     tile = per_plane(kernel, images)
     ceiling = np.maximum(per_plane(limit, images).astype(float) * tile.prod(1), 1).astype(np.int64)
-    planes, scale_in = _normalized(images.detach().flatten(0, 1))
+    planes, scale_in = _normalized((images.detach().flatten(0, 1) * WHITE).round_().div_(WHITE))
     bins = planes.mul_(FINE_LEVELS - 1).add_(0.5).div_(LEVELS_PER_BIN).to(torch.uint8)
     tables = _tile_tables(bins, tile, ceiling)
     result, scale_out = _normalized(_blend_tables(tables, bins, tile).to(images.dtype))

@@ -27,15 +27,14 @@ CHROMA_TABLE = np.pad(
     [[17, 18, 24, 47], [18, 21, 26, 66], [24, 26, 56, 99], [47, 66, 99, 99]], (0, 4), constant_values=99
 )
 DCT = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) * np.sqrt([1 / 8] + [1 / 4] * 7)[:, None]
+PAIRED_DCT = np.kron(np.eye(2), DCT)  # Rows of two blocks fill a vector, which more than makes up for the zeros.
 RGB_FROM_YCBCR = np.linalg.inv(YCBCR_FROM_RGB)
 
 
 def jpeg(images: Tensor, quality: Tensor) -> Tensor:
     """Compress and decompress, with colour at half resolution (4:2:0)."""
     channels, height, width = images.shape[1:]
-    levels = round_(images * 255) - 128
-    if height % 16 or width % 16:
-        levels = F.pad(levels, (0, -width % 16, 0, -height % 16), mode="replicate")
+    levels = _extend(round_(images * 255).sub_(128), 2, 16)
     if channels == 1:
         return (_quantize(levels, LUMA_TABLE, quality)[..., :height, :width] + 128) / 255
 
@@ -45,6 +44,12 @@ def jpeg(images: Tensor, quality: Tensor) -> Tensor:
     chroma = round_(F.interpolate(chroma, scale_factor=2, mode="bilinear"))
     decoded = torch.cat([luma[..., :height, :width], chroma[..., :height, :width]], 1)
     return round_(mix_channels(RGB_FROM_YCBCR, decoded).add_(128)).div_(255)
+
+
+def _extend(planes: Tensor, rows: int, columns: int) -> Tensor:
+    """Repeat the last row and column up to a multiple of `rows` and of `columns`."""
+    down, across = -planes.shape[2] % rows, -planes.shape[3] % columns
+    return F.pad(planes, (0, across, 0, down), mode="replicate") if down or across else planes
 
 
 def _halve(planes: Tensor) -> Tensor:
@@ -57,17 +62,19 @@ def _halve(planes: Tensor) -> Tensor:
 
 def _quantize(planes: Tensor, table: np.ndarray, quality: Tensor) -> Tensor:
     """Round the cosine coefficients of each 8 x 8 block. With the rounding passed through, this is the identity."""
+    planes = _extend(planes, 8, 8)
     n, channels, height, width = planes.shape
     grade = quality.numpy()[:, None, None]
     percent = np.where(grade < 50, 5000 // grade, 200 - 2 * grade)
     steps = upload(np.tile(((table * percent + 50) // 100).clip(1, 255), width // 8)[:, None], planes)
-    dct = upload(DCT, planes)
+    dct = upload(PAIRED_DCT, planes)
 
     def transform_blocks(values: Tensor, basis: Tensor) -> Tensor:
-        return basis @ (values.reshape(-1, 8) @ basis.T).view(n, -1, 8, width)
+        return basis[:8, :8] @ (values.reshape(-1, 16) @ basis.T).view(n, -1, 8, width)
 
-    # libjpeg rounds halves away from zero, and flat blocks produce many of them.
-    coefficients = transform_blocks(planes.detach(), dct).mul_((1 + 1e-5) / steps).round_().mul_(steps)
+    # libjpeg first rounds to eighths. That makes exact halves of a step common, and it rounds those away from zero.
+    eighths = transform_blocks(planes.detach(), dct * 8**0.5).round_()
+    coefficients = eighths.mul_((1 + 1e-5) / 8 / steps).round_().mul_(steps)
     decoded = transform_blocks(coefficients, dct.T).round_().clamp_(-128, 127)
     return straight_through(decoded.view(n, channels, height, width), planes)
 

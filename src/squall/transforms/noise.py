@@ -59,7 +59,7 @@ def _photons(per_channel: bool, images: Tensor) -> Tensor:
 
 
 def _poisson(rate: Tensor, draws: Tensor) -> Tensor:
-    """The Poisson quantiles of `draws` in (-1, 1): summed term by term below a rate of 3, else by a normal expansion."""
+    """The Poisson quantiles of `draws` in (-1, 1): term by term below a rate of 3, else by a normal expansion."""
     normal, root = draws.erfinv().mul_(sqrt(2)), rate.clamp(min=1).sqrt_()
     square = normal.square().add_(2)
     spread = torch.addcdiv(root, square, root, value=-1 / 72)

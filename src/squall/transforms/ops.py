@@ -73,25 +73,35 @@ def straight_through(value: Tensor, source: Tensor) -> Tensor:
     return with_gradient(value, lambda grad: grad, source)
 
 
+def with_slope(value: Tensor, slope: Tensor, source: Tensor) -> Tensor:
+    """`value`, as an elementwise function of `source` with that slope."""
+    return with_gradient(value, lambda grad: grad * slope, source)
+
+
 def round_(fresh: Tensor) -> Tensor:
-    """Round a tensor that nothing else has used yet, in place and unseen by autograd: gradients pass straight through."""
+    """Round a tensor that nothing has used yet, in place and unseen by autograd: gradients pass straight through."""
     fresh.detach().round_()
     return fresh
 
 
-def clip(values: Tensor, high: float = 1.0) -> Tensor:
-    """Clip to [0, high]. A saturated pixel keeps its gradient even if rounding errors have pushed it just outside."""
+def clip(values: Tensor) -> Tensor:
+    """Clip to [0, 1]. A saturated pixel keeps its gradient even if rounding errors have pushed it just outside."""
     if not needs_gradient(values):
-        return values.clamp(0, high)
-    clipped = F.hardtanh(values, -DUST * high, (1 + DUST) * high)
-    clipped.detach().clamp_(0, high)
+        return values.clamp(0, 1)
+    dust = 32 * torch.finfo(values.dtype).eps
+    if values.is_cpu:  # Looking is cheap here, and mostly spares keeping the values for the backward pass.
+        low, high = map(float, values.detach().aminmax())
+        if low > -dust and high < 1 + dust:
+            return values if low >= 0 and high <= 1 else straight_through(values.detach().clamp(0, 1), values)
+    clipped = F.hardtanh(values, -dust, 1 + dust)
+    clipped.detach().clamp_(0, 1)
     return clipped
 
 
 def mix_channels(matrix: Tensor | np.ndarray, images: Tensor) -> Tensor:
     """Multiply every pixel by a host matrix: `(rows, C)`, or `(N, rows, C)` for one an image."""
     matrices = upload(matrix, images).expand(len(images), -1, -1)
-    return torch.bmm(matrices, images.flatten(2)).unflatten(2, images.shape[2:])
+    return torch.bmm(matrices, images.flatten(2)).view(len(images), -1, *images.shape[2:])
 
 
 def mirrored(positions: np.ndarray, length: int | np.ndarray) -> np.ndarray:
@@ -109,14 +119,6 @@ def pad_mirrored(images: Tensor, margin: int) -> Tensor:
         sources = mirrored(np.arange(-margin, length + margin), length)
         images = images.index_select(axis, upload(sources, images, torch.int64))
     return images
-
-
-def sample(images: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
-    """Read the images bilinearly at pixel positions that broadcast to `(N, H, W)`; beyond the edge they are mirrored."""
-    height, width = images.shape[2:]
-    across, down = columns * (2 / max(width - 1, 1)) - 1, rows * (2 / max(height - 1, 1)) - 1
-    grid = torch.stack(torch.broadcast_tensors(across, down), -1)
-    return F.grid_sample(images, grid, padding_mode="reflection", align_corners=True)
 
 
 def sort_rows(values: Tensor) -> Tensor:

@@ -78,7 +78,10 @@ class Transform:
         for key, new in ranges.items():
             old = parameters[key]
             if isinstance(new, Parameter):
-                parameters[key] = new
+                if (new.shape, new.dtype) != (old.shape, old.dtype):
+                    raise ValueError(f"{key}={new} must draw {old.dtype} values of shape {old.shape} in {self.name!r}")
+                # The limits belong to the transform's function, so they hold for any distribution.
+                parameters[key] = replace(new, limits=old.limits) if isinstance(new, Uniform) else new
             elif isinstance(old, Uniform) and isinstance(new, Sequence) and len(new) == 2:
                 try:
                     parameters[key] = replace(old, low=new[0], high=new[1])

@@ -11,6 +11,8 @@ from squall.transforms.parameters import Coin, Integers, Length, Pixels, Uniform
 from squall.transforms.transform import Transform
 
 _GREY_LEVELS = Integers(5, 20, (3,), limits=(1, 128))
+# The weight is a length too: a spot vanishes when its radius times its contrast is below twice the weight.
+_TV_WEIGHT = Length(0.05, 0.25, least=(0.05, 0.1), limits=(1e-6, inf))
 
 TRANSFORMS = [
     Transform("gaussian_blur", "denoise", gaussian_blur, {"sigma": Length(0.1, 3, (3,), tied=True, least=(0.1, 0.7))}),
@@ -19,9 +21,7 @@ TRANSFORMS = [
     Transform(
         "bilateral", "denoise", bilateral, {"radius": Pixels(2, 20, (3,)), "s0": _GREY_LEVELS, "s1": _GREY_LEVELS}
     ),
-    Transform(
-        "chambolle", "denoise", chambolle, {"weight": Uniform(0.05, 0.25, limits=(1e-6, inf)), "per_channel": Coin()}
-    ),
+    Transform("chambolle", "denoise", chambolle, {"weight": _TV_WEIGHT, "per_channel": Coin()}),
     Transform(
         "wavelet", "denoise", wavelet, {"ycbcr": Coin(), "hard": Coin(), "shifts": Integers(0, 1, limits=(0, inf))}
     ),

@@ -22,7 +22,13 @@ def gaussian_blur(images: Tensor, sigma: Tensor) -> Tensor:
         return upload(taps @ np.cos(np.outer(places, np.arange(frequencies) * (2 * np.pi / length))), images)
 
     # In the spectrum every channel can have a kernel of its own width at one cost. Round lengths transform fastest.
-    tall, wide = (-(-(length + 2 * margin) // 8) * 8 for length in (height, width))
+    tall, wide = (_round_length(length + 2 * margin) for length in (height, width))
     padded = F.pad(images, (margin, wide - width - margin, margin, tall - height - margin), mode="replicate")
     blurred = filter_frequencies(padded, response(tall, tall)[..., None] * response(wide, wide // 2 + 1)[:, :, None])
     return blurred[..., margin : margin + height, margin : margin + width]
+
+
+def _round_length(least: int) -> int:
+    """The next length that is 4 to 8 times a power of two."""
+    unit = 2 ** max(least.bit_length() - 3, 0)
+    return -(-least // unit) * unit

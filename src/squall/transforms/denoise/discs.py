@@ -68,7 +68,7 @@ class _Discs:
         return planes[:, self.margin : self.margin + height, self.margin : self.margin + width].view(self.shape)
 
     def medians(self) -> Tensor:
-        """Each disc's median, padded. It is found bit by bit: the greatest level with at most half the disc below it."""
+        """Each disc's median, padded, found bit by bit: the greatest level with at most half the disc below it."""
         if kernels.serve(self.levels):
             return self._planes(kernels.load("discs").medians(_flat(self.levels), *self._layout()))
 
@@ -108,7 +108,7 @@ class _Discs:
         return total
 
     def _rows(self, planes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each row of the largest disc, the `(N, C, H, W, K)` values under it, and which are in a plane's own disc."""
+        """For each row of the largest disc, the `(N, C, H, W, K)` values under it, and which a plane's disc covers."""
         places = np.arange(-self.margin, self.margin + 1)
         inside = upload(places[:, None] ** 2 + places**2 <= self.radius[:, None, None] ** 2, planes, torch.bool)
         windows = planes.unflatten(0, self.shape[:2]).unfold(3, len(places), 1)

@@ -61,19 +61,24 @@ def _with_tensors(padded: Tensor, scale: Tensor, side: np.ndarray, reach: np.nda
 
 def _with_kernels(padded: Tensor, scale: Tensor, side: np.ndarray, reach: np.ndarray, margin: int) -> Tensor:
     patches = kernels.load("patches")
-    plain = padded.detach().contiguous()
-    problem = plain.flatten(2).numpy(), scale.detach().numpy(), side, reach, plain.shape[3], margin, CUTOFF
-    totals, masses = plain.clone(), torch.ones_like(plain[:, :1])  # A pixel's own weight is 1.
-    patches.add_neighbours(totals.flatten(2).numpy(), masses.flatten(1).numpy(), *problem)
-    mass = masses[..., margin:-margin, margin:-margin]
-    means = totals[..., margin:-margin, margin:-margin] / mass
+    spare = -padded.shape[3] % patches.LANES if padded.shape[3] > 4 * patches.LANES else 0
+    plain = F.pad(padded.detach(), (0, spare)).contiguous()
+    stride = plain.shape[3]
+    first = margin * (stride + 1)
+    work = plain.new_empty(4, patches.BLOCK + 4 * first // patches.LANES * patches.LANES + patches.LANES).numpy()
+    problem = work, plain.flatten(2).numpy(), scale.detach().numpy(), side, reach, (stride, first, CUTOFF)
+
+    sums = F.pad(plain, (0, 0, 0, 0, 0, 1), value=1).contiguous()  # A pixel's own weight is 1.
+    patches.add_neighbours(sums.flatten(2).numpy(), *problem)
+    inside = sums[..., margin:-margin, margin : -margin - spare]
+    means, mass = inside[:, :-1] / inside[:, -1:], inside[:, -1:]
 
     def pull_back(grad: Tensor) -> tuple[Tensor, Tensor]:
         share = grad / mass
-        total_grads, mass_grads = (F.pad(part, (margin,) * 4).contiguous() for part in (share, -(share * means).sum(1)))
-        image_grads, scale_grads = total_grads.clone(), torch.zeros_like(scale)
-        outputs = image_grads.flatten(2).numpy(), scale_grads.numpy()
-        patches.pull_back(*outputs, total_grads.flatten(2).numpy(), mass_grads.flatten(1).numpy(), *problem)
-        return image_grads, scale_grads
+        sum_grads = torch.cat([share, -(share * means).sum(1, keepdim=True)], 1)
+        sum_grads = F.pad(sum_grads, (margin, margin + spare, margin, margin)).contiguous()
+        image_grads, scale_grads = sum_grads[:, :-1].contiguous().clone(), torch.zeros_like(scale)
+        patches.pull_back(image_grads.flatten(2).numpy(), scale_grads.numpy(), sum_grads.flatten(2).numpy(), *problem)
+        return image_grads[..., : stride - spare], scale_grads
 
     return with_gradient(means, pull_back, padded, scale)

@@ -45,7 +45,9 @@ def _shrink(planes: Tensor, hard: Tensor, levels: int, variance: Tensor | None =
     blocks = planes.reshape(n, rows, 2, columns, 2).permute(0, 2, 4, 1, 3).reshape(n, 4, rows * columns)
     coarse, details = mix_channels(HAAR, blocks).split([1, 3], 1)
     if variance is None:
-        variance = _deviation(details[:, 2]).square()[:, None, None]
+        # The estimate skips exact zeros. Taken an axis at a time, diagonal details have them where PyWavelets does.
+        left, right = (torch.sub(*(blocks * 0.5**0.5).view(n, 2, 2, -1).unbind(1)) * 0.5**0.5).unbind(1)
+        variance = _deviation(left - right).square()[:, None, None]
     signal = details.square().mean(2, keepdim=True) - variance
     threshold = variance / signal.clamp(min=1e-16).sqrt()
     # Details above the threshold stay, moved towards zero by it unless the shrinkage is hard.

@@ -25,16 +25,17 @@ def load(name: str) -> ModuleType:
     return import_module(f"{__name__}.{name}")
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compile `function`. Sums may be reordered, and nothing checks an index or a divisor."""
     import numba
 
-    options: dict[str, Any] = {
-        "nogil": True,
-        "fastmath": {"reassoc", "contract", "nsz", "arcp", "nnan"},
-        "error_model": "numpy",
-    }
+    options |= {"nogil": True, "fastmath": {"reassoc", "contract", "nsz", "arcp", "nnan"}, "error_model": "numpy"}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # There is no writable folder for the cache.
         return numba.njit(**options)(function)
+
+
+def helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a step that only kernels call. It may not allocate, and so need not count references to its slices."""
+    return kernel(function, _nrt=False, no_cpython_wrapper=True)

@@ -7,7 +7,7 @@ Planes are flat `(P, L)` arrays, `stride` values to a row, with `margin` pixels 
 import numpy as np
 from numpy import int16, uint16
 
-from squall.transforms.kernels import kernel
+from squall.transforms.kernels import helper, kernel
 
 BLOCK = 2048  # Pixels at a time, so that their running sums stay in the first-level cache.
 FLUSH = 64  # This many times four 8-bit levels fit a 16-bit sum.
@@ -26,12 +26,6 @@ def _quarter_disc(radius: int, stride: int) -> np.ndarray:
 
 
 @kernel
-def _four(plane: np.ndarray, start: int, offsets: np.ndarray, pair: int) -> tuple[np.ndarray, ...]:
-    first, second = offsets[pair, 0], offsets[pair, 1]
-    return plane[start + first :], plane[start - first :], plane[start + second :], plane[start - second :]
-
-
-@kernel
 def medians(levels: np.ndarray, radius: np.ndarray, stride: int, margin: int) -> np.ndarray:
     """The median level, found bit by bit: the greatest that has at most half of the disc below it."""
     result = np.zeros(levels.shape, int16)
@@ -40,22 +34,33 @@ def medians(levels: np.ndarray, radius: np.ndarray, stride: int, margin: int) ->
     for p in range(len(levels)):
         plane, offsets = levels[p], _quarter_disc(radius[p], stride)
         for start in range(first, end, BLOCK):
-            n, own, median = min(BLOCK, end - start), plane[start:], result[p, start:]
-            for bit in range(8, -1, -1):  # The first round counts the pixels that are inside the image.
+            n, median = min(BLOCK, end - start), result[p, start:]
+            trial[:] = 256
+            _count_below(half, trial, plane, start, n, offsets)
+            for i in range(n):
+                half[i], trial[i] = half[i] >> 1, 128
+            for bit in range(7, -1, -1):
+                _count_below(below, trial, plane, start, n, offsets)
+                step, next_step = int16(1 << bit), int16(1 << bit >> 1)
                 for i in range(n):
-                    trial[i] = median[i] + (1 << bit)
-                    below[i] = own[i] < trial[i]
-                for pair in range(len(offsets)):
-                    a, b, c, d = _four(plane, start, offsets, pair)
-                    for i in range(n):
-                        t = trial[i]
-                        below[i] += uint16(a[i] < t) + uint16(b[i] < t) + uint16(c[i] < t) + uint16(d[i] < t)
-                for i in range(n):
-                    if bit == 8:
-                        half[i] = below[i] >> 1
-                    else:
-                        median[i] = trial[i] if below[i] <= half[i] else median[i]
+                    settled = int16(trial[i] - step * (below[i] > half[i]))
+                    median[i], trial[i] = settled, settled + next_step
     return result
+
+
+@helper
+def _count_below(
+    below: np.ndarray, trial: np.ndarray, plane: np.ndarray, start: int, n: int, offsets: np.ndarray
+) -> None:
+    own = plane[start:]
+    for i in range(n):
+        below[i] = own[i] < trial[i]
+    for pair in range(len(offsets)):
+        u, v = offsets[pair, 0], offsets[pair, 1]
+        a, b, c, d = plane[start + u :], plane[start - u :], plane[start + v :], plane[start - v :]
+        for i in range(n):
+            t = trial[i]
+            below[i] += uint16(a[i] < t) + uint16(b[i] < t) + uint16(c[i] < t) + uint16(d[i] < t)
 
 
 @kernel
@@ -72,28 +77,42 @@ def window_sums(
             n, own, floor = min(BLOCK, end - start), plane[start:], low[p, start:]
             all_counts, all_totals = counts[p, start:], totals[p, start:]
             for i in range(n):
-                rise = uint16(own[i] - floor[i])  # A level below the window wraps around to far above it.
-                all_counts[i], all_totals[i] = rise < span, rise * (rise < span)
+                all_counts[i], all_totals[i] = _tally(uint16(0), uint16(0), own[i] - floor[i], span)
             for batch in range(0, len(offsets), FLUSH):
-                count[:], total[:] = 0, 0
-                for pair in range(batch, min(batch + FLUSH, len(offsets))):
-                    a, b, c, d = _four(plane, start, offsets, pair)
-                    for i in range(n):
-                        found, summed = count[i], total[i]
-                        found, summed = _tally(found, summed, uint16(a[i] - floor[i]), span)
-                        found, summed = _tally(found, summed, uint16(b[i] - floor[i]), span)
-                        found, summed = _tally(found, summed, uint16(c[i] - floor[i]), span)
-                        found, summed = _tally(found, summed, uint16(d[i] - floor[i]), span)
-                        count[i], total[i] = found, summed
+                _tally_around(count, total, plane, floor, span, start, n, offsets[batch : batch + FLUSH])
                 for i in range(n):
                     all_counts[i] += count[i]
                     all_totals[i] += total[i]
     return counts, totals
 
 
-@kernel
-def _tally(count: uint16, total: uint16, rise: uint16, span: uint16) -> tuple[uint16, uint16]:
-    return (uint16(count + 1), uint16(total + rise)) if rise < span else (count, total)
+@helper
+def _tally_around(
+    count: np.ndarray,
+    total: np.ndarray,
+    plane: np.ndarray,
+    low: np.ndarray,
+    width: int,
+    start: int,
+    n: int,
+    offsets: np.ndarray,
+) -> None:
+    for i in range(n):
+        count[i] = total[i] = 0
+    for pair in range(len(offsets)):
+        u, v = offsets[pair, 0], offsets[pair, 1]
+        a, b, c, d = plane[start + u :], plane[start - u :], plane[start + v :], plane[start - v :]
+        for i in range(n):
+            found, summed = _tally(count[i], total[i], a[i] - low[i], width)
+            found, summed = _tally(found, summed, b[i] - low[i], width)
+            found, summed = _tally(found, summed, c[i] - low[i], width)
+            count[i], total[i] = _tally(found, summed, d[i] - low[i], width)
+
+
+@helper
+def _tally(count: uint16, total: uint16, rise: int, width: int) -> tuple[uint16, uint16]:
+    """Count a level that is `rise` above the window's floor. One below the window wraps around to far above it."""
+    return (uint16(count + 1), uint16(total + uint16(rise))) if uint16(rise) < width else (count, total)
 
 
 @kernel
@@ -108,25 +127,31 @@ def spread(
 ) -> np.ndarray:
     """For each pixel, the sum of the `shares` of the pixels whose window it fell in."""
     result = np.zeros(shares.shape, shares.dtype)
-    zero = shares.dtype.type(0)
     first, end = margin * (stride + 1), levels.shape[1] - margin * (stride + 1)
     for p in range(len(levels)):
-        floors, parts, span, offsets = low[p], shares[p], uint16(width[p]), _quarter_disc(radius[p], stride)
+        offsets = _quarter_disc(radius[p], stride)
         for start in range(first, end, BLOCK):
-            n, own, total = min(BLOCK, end - start), levels[p, start:], result[p, start:]
-            floor, part = floors[start:], parts[start:]
-            for i in range(n):
-                share = part[i]
-                total[i] = share if uint16(own[i] - floor[i]) < span else zero
-            for pair in range(len(offsets)):
-                a, b, c, d = _four(floors, start, offsets, pair)
-                e, f, g, h = _four(parts, start, offsets, pair)
-                for i in range(n):
-                    level, summed = own[i], total[i]
-                    one, two, three, four = e[i], f[i], g[i], h[i]
-                    summed += one if uint16(level - a[i]) < span else zero
-                    summed += two if uint16(level - b[i]) < span else zero
-                    summed += three if uint16(level - c[i]) < span else zero
-                    summed += four if uint16(level - d[i]) < span else zero
-                    total[i] = summed
+            total = result[p, start : min(start + BLOCK, end)]
+            _collect(total, shares[p], levels[p, start:], low[p], uint16(width[p]), start, offsets)
     return result
+
+
+@helper
+def _collect(
+    total: np.ndarray, shares: np.ndarray, own: np.ndarray, low: np.ndarray, width: int, start: int, offsets: np.ndarray
+) -> None:
+    a, e = low[start:], shares[start:]
+    for i in range(len(total)):
+        total[i] = _due(e[i], own[i] - a[i], width)
+    for pair in range(len(offsets)):
+        u, v = offsets[pair, 0], offsets[pair, 1]
+        a, b, c, d = low[start + u :], low[start - u :], low[start + v :], low[start - v :]
+        e, f, g, h = shares[start + u :], shares[start - u :], shares[start + v :], shares[start - v :]
+        for i in range(len(total)):
+            summed = total[i] + _due(e[i], own[i] - a[i], width) + _due(f[i], own[i] - b[i], width)
+            total[i] = summed + _due(g[i], own[i] - c[i], width) + _due(h[i], own[i] - d[i], width)
+
+
+@helper
+def _due(share: np.floating, rise: int, width: int) -> np.floating:
+    return share if uint16(rise) < width else np.float32(0)

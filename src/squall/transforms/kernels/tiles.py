@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import uint64 as index  # An unsigned index spares the test for negative ones.
 
-from squall.transforms.kernels import kernel
+from squall.transforms.kernels import helper, kernel
 
 
 @kernel
@@ -37,7 +37,7 @@ def _mirrored_places(length: int, side: int) -> np.ndarray:
     return places
 
 
-@kernel
+@helper
 def _clip_histogram(histogram: np.ndarray, ceiling: int, total: int) -> None:
     """Cut the bins at `ceiling` and deal the excess out: evenly at first, then one each to evenly spaced bins."""
     size, excess = len(histogram), total

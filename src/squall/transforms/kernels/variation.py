@@ -7,12 +7,13 @@ zeros as long as the longest stride. An estimate has that margin at its end.
 
 import numpy as np
 
-from squall.transforms.kernels import kernel
+from squall.transforms.kernels import helper, kernel
 
+BLOCK = 1024  # Pixels at a time, so that the factors that the axes share stay in the first-level cache.
 Strides = tuple[int, int, int]
 
 
-@kernel
+@helper
 def _add_divergence(result: np.ndarray, base: np.ndarray, field: np.ndarray, strides: Strides) -> float:
     """Set `result` to `base` plus the divergence of `field`, and return the divergence's sum of squares."""
     margin, deep = field.shape[1] - len(base), strides[2] > 0
@@ -28,12 +29,17 @@ def _add_divergence(result: np.ndarray, base: np.ndarray, field: np.ndarray, str
     return energy
 
 
-@kernel
+@helper
 def _slope(ahead: float, here: float, present: int) -> float:
     return ahead - here if present else here - here
 
 
-@kernel
+@helper
+def _slopes(east: float, south: float, back: float, here: float, axes: int) -> tuple[float, float, float]:
+    return _slope(east, here, axes & 1), _slope(south, here, axes & 2), _slope(back, here, axes & 4)
+
+
+@helper
 def _update(dual: np.ndarray, estimate: np.ndarray, inner: np.ndarray, strides: Strides, weight: float) -> float:
     """One step of the dual field. Returns the estimate's total variation."""
     real, margin, deep = dual.dtype.type, dual.shape[1] - len(inner), strides[2] > 0
@@ -42,8 +48,7 @@ def _update(dual: np.ndarray, estimate: np.ndarray, inner: np.ndarray, strides: 
     east, south, back = estimate[1:], estimate[strides[1] :], estimate[strides[2] :]
     variation = real(0)
     for i in range(len(inner)):
-        here, axes = estimate[i], inner[i]
-        dx, dy, dz = _slope(east[i], here, axes & 1), _slope(south[i], here, axes & 2), _slope(back[i], here, axes & 4)
+        dx, dy, dz = _slopes(east[i], south[i], back[i], estimate[i], inner[i])
         norm = np.sqrt(dx * dx + dy * dy + dz * dz)
         shrink = one / (one + damping * norm)
         variation += norm
@@ -84,43 +89,50 @@ def advance(
             energies[v, 1] = energy
 
 
-@kernel
+@helper
 def _update_transposed(
     flow: np.ndarray,
     dual_grad: np.ndarray,
     grad: np.ndarray,
-    estimate: np.ndarray,
-    updated: np.ndarray,
+    state: np.ndarray,
+    factors: np.ndarray,
     inner: np.ndarray,
     strides: Strides,
     weight: float,
 ) -> None:
-    """Take `grad`, of the estimate made from the `updated` field, back to the field before and to the slopes (`flow`)."""
-    real, margin, deep = flow.dtype.type, flow.shape[1] - len(inner), strides[2] > 0
+    """Take the gradients of an updated field, and of the estimate made from it, to the field and the slopes before.
+
+    `state` is the updated field followed by the estimate that led to it. The slopes' gradient goes into `flow`.
+    """
+    real, margin, last = flow.dtype.type, flow.shape[1] - len(inner), len(flow) - 1
     step, damping, one, tiny = real(0.5 / len(flow)), real(0.5 / len(flow) / weight), real(1), real(1e-12)
-    for axis in range(len(flow)):
-        total, ahead, bit = dual_grad[axis], grad[strides[axis] :], np.uint8(1 << axis)
-        for i in range(len(inner)):
-            total[i] += _slope(ahead[i], grad[i], inner[i] & bit)
+    shrinks, alongs = factors[0], factors[1]
+    for start in range(0, len(inner), BLOCK):
+        axes, here, own = inner[start : start + BLOCK], state[-1, start:], grad[start:]
+        for axis in range(len(flow)):
+            total, ahead, bit = dual_grad[axis, start:], own[strides[axis] :], np.uint8(1 << axis)
+            for i in range(len(axes)):
+                total[i] += _slope(ahead[i], own[i], axes[i] & bit)
 
-    x, y, z = updated[0, margin:], updated[1, margin:], updated[-1, margin:]
-    gx, gy, gz = dual_grad[0], dual_grad[1], dual_grad[-1]
-    fx, fy, fz = flow[0, margin:], flow[1, margin:], flow[-1, margin:]
-    east, south, back = estimate[1:], estimate[strides[1] :], estimate[strides[2] :]
-    for i in range(len(inner)):
-        here, axes = estimate[i], inner[i]
-        dx, dy, dz = _slope(east[i], here, axes & 1), _slope(south[i], here, axes & 2), _slope(back[i], here, axes & 4)
-        norm = np.sqrt(dx * dx + dy * dy + dz * dz)
-        shrink = one / (one + damping * norm)
-        qx, qy, qz = gx[i] * shrink, gy[i] * shrink, gz[i] * shrink if deep else real(0)
-        along = damping * (qx * x[i] + qy * y[i] + qz * z[i]) / (norm + tiny)
-        gx[i], fx[i] = qx, -step * qx - along * dx
-        gy[i], fy[i] = qy, -step * qy - along * dy
-        if deep:
-            gz[i], fz[i] = qz, -step * qz - along * dz
+        x, y, z = state[0, margin + start :], state[1, margin + start :], state[last, margin + start :]
+        gx, gy, gz = dual_grad[0, start:], dual_grad[1, start:], dual_grad[last, start:]
+        east, south, back, third = here[1:], here[strides[1] :], here[strides[2] :], real(last - 1)
+        for i in range(len(axes)):
+            dx, dy, dz = _slopes(east[i], south[i], back[i], here[i], axes[i])
+            norm = np.sqrt(dx * dx + dy * dy + dz * dz) + tiny
+            inverse = one / ((one + damping * norm) * norm)
+            shrinks[i] = inverse * norm
+            alongs[i] = inverse * damping * (gx[i] * x[i] + gy[i] * y[i] + gz[i] * z[i] * third)
+
+        for axis in range(len(flow)):
+            total, result = dual_grad[axis, start:], flow[axis, margin + start :]
+            ahead, bit = here[strides[axis] :], np.uint8(1 << axis)
+            for i in range(len(axes)):
+                shrunk = total[i] * shrinks[i]
+                total[i], result[i] = shrunk, -step * shrunk - alongs[i] * _slope(ahead[i], here[i], axes[i] & bit)
 
 
-@kernel
+@helper
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
     for axis in range(len(source)):
         for i in range(source.shape[1]):
@@ -146,7 +158,7 @@ def pull_back(
     They are run again from `checkpoints`, the dual fields at `first`. `grads` and `dual_grads` carry the gradients of
     the estimate and of the field from the later iterations to the earlier ones.
     """
-    axes = checkpoints.shape[1]
+    axes, factors = checkpoints.shape[1], np.empty((2, BLOCK), volumes.dtype)
     flow, nothing = np.zeros(checkpoints.shape[1:], volumes.dtype), np.zeros(len(inner), volumes.dtype)
     for v in range(len(volumes)):
         count = min(len(history), stops[v] - first)
@@ -157,9 +169,7 @@ def pull_back(
             _update(dual, estimate, inner, strides, weights[v])
         total, grad = totals[v], grads[v]
         for k in range(count - 1, -1, -1):
-            _update_transposed(
-                flow, dual_grads[v], grad, history[k, axes], history[k, :axes], inner, strides, weights[v]
-            )
+            _update_transposed(flow, dual_grads[v], grad, history[k], factors, inner, strides, weights[v])
             _add_divergence(grad, nothing, flow, strides)
             for i in range(len(total)):
                 total[i] += grad[i]

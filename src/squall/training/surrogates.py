@@ -1,0 +1,110 @@
+"""Training the networks whose gradients `Barrage(gradient="learned")` follows."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from squall import checks, files, seeding
+from squall.defenses.barrage import Barrage
+from squall.nets.surrogate import CONFIG, Surrogate, Surrogates
+from squall.transforms import Transform
+from squall.transforms.ops import upload
+
+Errors = dict[str, float]
+CHECK_BATCHES = 4
+
+
+def train_surrogates(
+    images: Any,
+    out: str | Path,
+    *,
+    transforms: Iterable[str | Transform] | None = None,
+    exclude: Iterable[str] = (),
+    steps: int = 1000,
+    batch_size: int = 32,
+    lr: float = 0.01,
+    seed: int = 0,
+    device: str | torch.device = "cpu",
+    progress: Callable[[str, Errors], None] | None = None,
+) -> dict[str, Errors]:
+    """Train one network for each transform to imitate it, by Adam on the mean squared error, and save them in `out`.
+
+    `images` is an indexable data set of `(image, label)`, with `(C, H, W)` images of one size, float in [0, 1] or
+    uint8. `transforms` and `exclude` are those of `Barrage`. Each network is saved when it has had its `steps`
+    batches, and a second call with the same settings goes on from there.
+
+    Returns each transform's mean squared errors on fresh draws, which `progress` is also told as they come: "error"
+    of its network, and "identity_error" of leaving the image as it is. A useful surrogate has the lower one.
+    """
+    checks.at_least(1, steps=steps)
+    checks.at_least(2, batch_size=batch_size)
+    checks.positive(lr=lr)
+    if not len(images):
+        raise ValueError("images is empty; give a data set of (image, label)")
+    shape = _read(images, [0]).shape[1:]
+    chosen = [t for t in Barrage(transforms=transforms, exclude=exclude).transforms.values() if t.suits(shape[0])]
+    if not chosen:
+        raise ValueError(f"transforms all need colour, but images have shape {tuple(shape)}; choose others")
+
+    folder = Path(out)
+    settings = {"images": len(images), "shape": shape, "steps": steps, "batch_size": batch_size, "lr": lr, "seed": seed}
+    files.claim(folder, settings | {"transforms": [transform.name for transform in chosen]})
+    surrogates, errors = Surrogates(shape[0], {}), {}
+    if (folder / CONFIG).exists():
+        surrogates, errors = Surrogates.load(folder), files.read_json(folder / CONFIG)["training"]["errors"]
+
+    def sample() -> Tensor:
+        return _read(images, torch.randint(len(images), (batch_size,)).tolist()).to(device)
+
+    for transform in chosen:
+        if transform.name not in errors:
+            with seeding.seeded(seed, "surrogate", transform.name), torch.inference_mode(False), torch.enable_grad():
+                net = _fit(transform, sample, steps, lr)
+                surrogates.nets[transform.name], errors[transform.name] = net, _measure(net, transform, sample)
+            surrogates.save(folder, settings | {"errors": errors})
+        if progress:
+            progress(transform.name, errors[transform.name])
+    return errors
+
+
+def _read(images: Any, indices: list[int]) -> Tensor:
+    items = [images[index] for index in indices]
+    if not isinstance(items[0], tuple | list):
+        raise ValueError(f"images holds {type(items[0]).__name__} items; give a data set of (image, label)")
+    pictures = [checks.as_images(item[0][None] if hasattr(item[0], "shape") else item[0]).float() for item in items]
+    if len(shapes := {tuple(picture.shape[1:]) for picture in pictures}) > 1:
+        raise ValueError(f"images have different shapes, {sorted(shapes)}; resize them to the model's input size")
+    return torch.cat(pictures)
+
+
+def _example(transform: Transform, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The network's two inputs for a fresh draw, and its target."""
+    n, _, height, width = batch.shape
+    params = transform.draw(n, (height, width))
+    return batch, upload(transform.features(params, n, (height, width)), batch), transform.apply(batch, params)
+
+
+def _fit(transform: Transform, sample: Callable[[], Tensor], steps: int, lr: float) -> Surrogate:
+    batch, features, _ = _example(transform, sample())
+    net = Surrogate(batch.shape[1], features.shape[1]).to(batch.device)
+    optimizer = torch.optim.Adam(net.parameters(), lr)
+    for _ in range(steps):
+        batch, features, target = _example(transform, sample())
+        optimizer.zero_grad()
+        F.mse_loss(net(batch, features), target).backward()
+        optimizer.step()
+    return net.eval()
+
+
+@torch.no_grad()
+def _measure(net: Surrogate, transform: Transform, sample: Callable[[], Tensor]) -> Errors:
+    errors = {"error": 0.0, "identity_error": 0.0}
+    for _ in range(CHECK_BATCHES):
+        batch, features, target = _example(transform, sample())
+        errors["error"] += float(F.mse_loss(net(batch, features), target)) / CHECK_BATCHES
+        errors["identity_error"] += float(F.mse_loss(batch, target)) / CHECK_BATCHES
+    return errors
