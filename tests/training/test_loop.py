@@ -37,6 +37,11 @@ def test_one_seed_gives_one_result(few, quick, same_weights):
     assert same_weights(first, again) and not same_weights(first, other)
 
 
+def test_batch_norm_can_keep_its_statistics_and_still_learn(net, few, quick):
+    norm = squall.train(net, few, keep_statistics=True, **quick)[1]
+    assert torch.equal(norm.running_var, net[1].running_var) and not torch.equal(norm.weight, net[1].weight)
+
+
 class Killed(BaseException):
     pass
 

@@ -42,7 +42,7 @@ class Feed:
                 yield Batch(images / 255 if images.dtype == torch.uint8 else images.float(), labels, index)
             return
         for index, (images, labels) in zip(indices, self.source.read(self.rows[order], size), strict=True):
-            check_classes(labels, None, self.outputs)
+            check_classes(labels, self.outputs)
             yield Batch(self.send(images.float()), self.send(labels), index)
 
     def send(self, tensor: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def prepare(model: nn.Module | None, data: Any, recipe: Recipe) -> Job:
             net[1].reset_classifier(source.class_count())  # type: ignore[index]
     outputs = count_outputs(net, example)
     if labelled and source.labels is not None:
-        check_classes(source.labels, None, outputs)
+        check_classes(source.labels, outputs)
 
     blueprint = Blueprint(
         net=name,

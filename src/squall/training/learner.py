@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from squall.attacks.gradients import Backprop, Model
 from squall.checkpoints import split_barrage
@@ -73,6 +74,8 @@ class Learner:
         self.model, self.plan, self.team, self.device = model, plan, team, team.device
         self.clip = recipe.clip
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.fixed_norms = [m for m in model.modules() if recipe.keep_statistics and isinstance(m, _BatchNorm)]
+        self.switch(training=True)
         self.final_barrage, self.net = split_barrage(model)
         self.barrage = Barrage(recipe.barrage, exclude=recipe.exclude) if recipe.barrage else self.final_barrage
         self.fast_net: Callable[[Tensor], Tensor] = self.net
@@ -103,6 +106,8 @@ class Learner:
 
     def switch(self, training: bool) -> None:
         self.model.train(training)
+        for norm in self.fixed_norms:
+            norm.eval()
         for parameter in self.trainable:
             parameter.requires_grad_(training)
 

@@ -40,6 +40,7 @@ class Recipe(BaseModel):
     size: Whole = 0
     pretrained: bool = True
     head: Literal["new", "keep"] = "new"
+    keep_statistics: bool = False
 
     noise: Literal["none", "weights", "activations", "both"] = "none"
     rank: Whole = 5

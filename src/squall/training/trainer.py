@@ -35,7 +35,7 @@ class Trainer:
         self, job: Job, recipe: Recipe, team: Team, seed: int, limit: int | None = None, plan: Plan | None = None
     ) -> None:
         self.recipe, self.team, self.seed = recipe, team, seed
-        self.model = job.model.to(team.device).train()
+        self.model = job.model.to(team.device)
         parts = split(job.source.count, recipe.validation, limit, seed)
         self.size = min(recipe.batch_size, len(parts[0])) // team.size  # of one process's share of a batch
         if self.size < 2:
