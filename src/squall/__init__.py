@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from squall.defenses.noise import inject_noise
     from squall.defenses.smoothing import Smoothing
     from squall.evaluation.audit import audit
+    from squall.evaluation.comparison import compare
+    from squall.evaluation.gradients import gradient_statistics
     from squall.evaluation.result import Result
     from squall.evaluation.scoring import score
     from squall.evaluation.sweeps import sweep
@@ -27,7 +29,9 @@ __all__ = [
     "Smoothing",
     "attacks",
     "audit",
+    "compare",
     "data",
+    "gradient_statistics",
     "inject_noise",
     "load",
     "losses",
@@ -46,6 +50,8 @@ _HOMES = {
     "Result": "evaluation.result",
     "Smoothing": "defenses.smoothing",
     "audit": "evaluation.audit",
+    "compare": "evaluation.comparison",
+    "gradient_statistics": "evaluation.gradients",
     "inject_noise": "defenses.noise",
     "load": "checkpoints",
     "score": "evaluation.scoring",

@@ -71,7 +71,9 @@ class Campaign:
         if not self.length:
             self.length = min(steps, max(FIRST_STEPS, steps // 25))
             # A few draws cannot show that a random model always errs, so there every image gets this round.
-            self.refine(torch.arange(len(self.lead), device=self.lead.device) if self.task.random else self.open, self.length)
+            self.refine(
+                torch.arange(len(self.lead), device=self.lead.device) if self.task.random else self.open, self.length
+            )
             self.try_rivals(goal * (0.2 if self.task.random else 0.6))
         while len(rows := self.open):
             affordable = int(goal - float(self.steps.sum())) // len(rows)

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 from torch.overrides import TorchFunctionMode
 
 from squall.borrowing import Model
@@ -23,6 +24,14 @@ SQUASHES = {"softmax", "log_softmax", "sigmoid", "tanh", "argmax"}
 def through(value: Tensor, smooth: Tensor) -> Tensor:
     """Exactly `value`, with the gradient of `smooth`."""
     return value.detach() + (smooth - smooth.detach())
+
+
+def stand_in(value: Tensor, source: Tensor) -> Tensor:
+    """`value`, with the gradient that it would have if it were a multiple of `source`, as after normalisation."""
+    axes = (0, 2, 3) if value.ndim == 4 else tuple(range(value.ndim))
+    x, y = (t.detach().float() - t.detach().float().mean(axes, keepdim=True) for t in (source, value))
+    slope = ((x * y).sum(axes, keepdim=True) / x.square().sum(axes, keepdim=True)).nan_to_num(1.0, 1.0, 1.0)
+    return through(value, slope.to(value.dtype) * source.to(value.dtype))
 
 
 def name_of(func: Any) -> str:
@@ -115,12 +124,7 @@ class Bridge(Recording):
 
     def join(self, value: Tensor, reshape: Model) -> Tensor:
         with torch.inference_mode(False), torch.enable_grad():
-            images = reshape(self.images)
-            # Normalisation is among what is skipped, and its slope shows in how it stretches the pixels.
-            axes = (0, 2, 3) if value.ndim == 4 else (0, 1)
-            before, after = (x.detach().float().std(axes, keepdim=True) for x in (images, value))
-            slope = torch.where((before > 0) & (after > 0), after / before, 1)
-            return through(value, (slope * images).to(value.dtype))
+            return stand_in(value, reshape(self.images))
 
 
 class Tap(TorchFunctionMode):
@@ -152,6 +156,23 @@ def bridged(model: Model) -> Model:
     def call(images: Tensor) -> Tensor:
         with Bridge(images):
             return model(images.detach())
+
+    return call
+
+
+def bypassed(model: Model) -> Model:
+    """Counts each custom module that has no weights and keeps its input's shape as the identity, or as a ReLU."""
+
+    def bypass(module: nn.Module, inputs: tuple[Any, ...], out: Any) -> Tensor | None:
+        custom = not type(module).__module__.startswith("torch.") and next(module.parameters(), None) is None
+        x = inputs[0] if len(inputs) == 1 else None
+        if not (custom and isinstance(x, Tensor) and isinstance(out, Tensor) and x.shape == out.shape):
+            return None
+        return stand_in(out, x.relu() if x.min() < 0 <= out.min() else x) if x.requires_grad else None
+
+    def call(images: Tensor) -> Tensor:
+        with register_module_forward_hook(bypass):
+            return model(images)
 
     return call
 
@@ -189,6 +210,7 @@ REPAIRS: dict[str, Callable[[Model], Model]] = {
     "straight-through": partial(under, StraightThrough),
     "reattach": partial(under, Reattached),
     "bridge": bridged,
+    "bypass": bypassed,
     "tap": tapped,
 }
 

@@ -15,7 +15,7 @@ from squall.attacks.repair import jittered, repaired
 from squall.attacks.rules import Momentum
 from squall.attacks.task import Task, select, softened
 from squall.borrowing import Model
-from squall.evaluation.diagnosis import Diagnosis
+from squall.evaluation.diagnosis import Diagnosis, View
 from squall.evaluation.efforts import Effort
 from squall.execution import batch_size
 from squall.seeding import fresh_seed, seeded
@@ -41,8 +41,8 @@ class Assault:
         self, judge: Task, twin: Model, diagnosis: Diagnosis, effort: Effort, source: nn.Module | None, slack: float
     ) -> None:
         self.judge, self.twin, self.diagnosis, self.effort, self.source = judge, twin, diagnosis, effort, source
-        self.task = replace(judge, model=repaired(twin, next(iter(diagnosis.views), ())), slack=slack)
-        self.points = self.plain = judge.images
+        self.task = self.viewed(replace(judge, slack=slack), next(iter(diagnosis.views), ()))
+        self.slack, self.points, self.plain = slack, judge.images, judge.images
         self.voted: Tensor | None = None
         self.evidence: dict[str, Tensor] = {}
 
@@ -61,9 +61,13 @@ class Assault:
         if self.effort.portfolio and not attacks:
             self.portfolio()
 
+    def viewed(self, task: Task, view: View) -> Task:
+        # Tapped logits are not the model's answer, so no lead in them shows that an image has fallen.
+        return replace(task, model=repaired(self.twin, view), slack=torch.inf if "tap" in view else task.slack)
+
     def blind(self, task: Task) -> Task:
         """The task on the twin's real answers, with no gradient."""
-        return replace(task, model=torch.no_grad()(lambda images: self.twin(images.detach())))
+        return replace(task, model=torch.no_grad()(lambda images: self.twin(images.detach())), slack=self.slack)
 
     def note(self, name: str, rows: Tensor | slice, values: Tensor | float) -> None:
         if name not in self.evidence:
@@ -146,14 +150,14 @@ class Assault:
     def challengers(self, own: bool) -> dict[str, Challenger]:
         """The attacks that should not beat a gradient that is right."""
 
-        def through(model: Model) -> Challenger:
-            return lambda task, earnest: self.gust(replace(task, model=model), earnest)
+        def through(view: View) -> Challenger:
+            return lambda task, earnest: self.gust(self.viewed(task, view), earnest)
 
         found: dict[str, Challenger] = {"black box": self.black_box}
         if self.diagnosis.views:
             found["smoothed gradient"] = self.smoothed
         for view in self.diagnosis.views[own:]:
-            found[f"{' + '.join(view) or 'own'} gradient"] = through(repaired(self.twin, view))
+            found[f"{' + '.join(view) or 'own'} gradient"] = through(view)
         if (source := self.source) is not None:
             found["transfer"] = lambda task, earnest: Transfer(100 if earnest else CHECK_STEPS, source=source).run(task)
         return found
@@ -175,7 +179,7 @@ class Assault:
             self.compare_gains(rows, task, points)
         for (name, challenger), lead in zip(challengers.items(), theirs, strict=True):
             ahead, spread = Campaign.summary(lead - ours)
-            wins = ahead > 0.2 * (ours - before).mean(0).abs() + 2 * spread / len(lead) ** 0.5 + self.task.slack
+            wins = ahead > 0.2 * (ours - before).mean(0).abs() + 2 * spread / len(lead) ** 0.5 + self.slack
             self.note(f"beaten by {name}", rows, wins)
             if own and self.effort.escalates and wins.float().mean() >= 0.5 and len(left := self.standing(SURE)):
                 self.improve(left, challenger(self.task.take(left), True))

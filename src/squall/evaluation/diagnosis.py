@@ -24,7 +24,14 @@ from squall.threats import cosines
 View = tuple[str, ...]
 """The names of the repairs that stand between the attack and the model."""
 
-INSIDES: tuple[View, ...] = ((), ("straight-through",), ("reattach",), ("reattach", "straight-through"), ("bridge",))
+INSIDES: tuple[View, ...] = (
+    (),
+    ("straight-through",),
+    ("reattach",),
+    ("reattach", "straight-through"),
+    ("bridge",),
+    ("bypass",),
+)
 PROBE_IMAGES = 16
 RACE_STEPS = 8
 USUAL_SPREAD = (1e-2, 1e2)
@@ -124,11 +131,25 @@ def raw_gradient(model: Model, task: Task, seed: int) -> Tensor:
         return input_gradient(losses.soft_margin(model(points), task.labels), points)
 
 
+def changes_logits(task: Task, seed: int) -> bool:
+    """Whether the model does more to its network's logits than scale or shift them."""
+
+    def centred(view: View) -> Tensor:
+        with seeded(seed), torch.no_grad():
+            logits = repaired(task.model, view)(task.images)
+        return (logits - logits.mean(1, keepdim=True)).reshape(1, 1, 1, -1)
+
+    inner = attempt(partial(centred, ("tap",)))
+    return inner is not None and not cosines(centred(()), inner) > 1 - 1e-5
+
+
 def find_views(task: Task, output: str, repair: bool) -> tuple[str, list[View]]:
     """The state of the model's own gradient, and the distinct views that give one, the best first."""
     few, seed = spread_over(task, 4), fresh_seed()
-    ends: list[View] = [("tap",), ()] if output == "probabilities" else [(), ("tap",)]
-    views = [(*inside, *end) for end in ends for inside in INSIDES] if repair else [()]
+    views = list(INSIDES) if repair else [()]
+    if repair and changes_logits(few, seed):
+        tapped = [(*inside, "tap") for inside in INSIDES]
+        views = [*tapped, *views] if output == "probabilities" else [(), *tapped, *views[1:]]
     found = {view: attempt(partial(raw_gradient, repaired(task.model, view), few, seed)) for view in views}
     own = found[()]
     state = (
@@ -141,10 +162,10 @@ def find_views(task: Task, output: str, repair: bool) -> tuple[str, list[View]]:
             flat = ~gradient.flatten(1).any(1)
             if not any(((cosines(gradient, other) > 0.99) | flat).all() for other in distinct.values()):
                 distinct[view] = gradient
-    return state, race(task, list(distinct), output) if len(distinct) > 1 else list(distinct)
+    return state, race(task, list(distinct)) if len(distinct) > 1 else list(distinct)
 
 
-def race(task: Task, views: list[View], output: str) -> list[View]:
+def race(task: Task, views: list[View]) -> list[View]:
     """The views in order of a short attack's success. The first keeps its place unless another clearly beats it."""
     points = {}
     for view in views:

@@ -13,11 +13,14 @@ from squall.evaluation.outcomes import Outcomes
 from squall.evaluation.scoring import NO_ANSWER
 
 NOTHING_LEFT = 0.01
+# A gradient is faithful while the gain that it predicts and the real gain are within this factor.
+FAITHFUL = 0.6
 
 REPAIRS = {
     "straight-through": "passed gradients straight through its rounding, casts and thresholds",
     "reattach": "kept the gradient that it detaches or switches off",
     "bridge": "treated the steps in front of its network as the identity",
+    "bypass": "treated its custom modules without weights as the identity or a ReLU",
     "tap": "read the logits from before its last steps",
 }
 GRADIENTS = {"usable": "misleading", "zero": "zero", "non-finite": "NaN or infinite", "missing": "unavailable"}
@@ -159,11 +162,12 @@ def about_the_attack(
             f"The attack had not converged within its usual budget, so it went on, and took a further "
             f"{100 * mean('extra gain'):.1f} points. Give any other attack on this model many steps.",
         )
-    if exceeds(0.6 * seen("predicted gain") - seen("actual gain"), 0):
+    predicted, actual = seen("predicted gain"), seen("actual gain")
+    if exceeds(FAITHFUL * predicted - actual, 0) or exceeds(FAITHFUL * actual - predicted, 0):
         yield Finding(
             "inexact_gradient",
-            f"On images that resisted, the attack gained {mean('actual gain') / mean('predicted gain'):.0%} of what its "
-            f"gradient promised, so that gradient is not the model's true slope. {OWN_ATTACK}.",
+            f"On images that resisted, the attack's gradient promised {predicted.mean():.3g} of margin and the attack "
+            f"gained {actual.mean():.3g}, so that gradient is not the model's true slope. {OWN_ATTACK}.",
             doubt=True,
         )
     if mean("unbounded") > 0.3:

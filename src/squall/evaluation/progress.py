@@ -12,7 +12,7 @@ MARKS = np.unique(np.geomspace(1, 100_000, 120).round())
 
 
 class Trail:
-    """Follows the share of images on which the attack's latest reading failed. Those are its own draws, not a score."""
+    """Follows the share of images that the attack has not turned, on its own draws. That is no score."""
 
     def __init__(self, task: Task, standing: Tensor) -> None:
         self.task, self.standing = task, standing.clone()
@@ -20,7 +20,10 @@ class Trail:
         self.shares: list[Tensor] = []
 
     def __call__(self, rows: Tensor, reading: Reading) -> None:
-        self.standing[rows] = (self.task.lead(reading.logits, self.task.labels[rows]) <= 0).to(self.standing.dtype)
+        stands = (self.task.lead(reading.logits, self.task.labels[rows]) <= 0).to(self.standing.dtype)
+        # One draw is jumpy, so each image's state is a mean over about the last quarter of the steps.
+        weight = min(1.0, 4 / (1 + len(self.steps))) if self.task.random else 1.0
+        self.standing[rows] = self.standing[rows].lerp(stands, weight)
         self.steps.append(len(rows) / len(self.standing) + (self.steps[-1] if self.steps else 0))
         self.shares.append(self.standing.mean())
 

@@ -29,6 +29,7 @@ class Result:
 
     settings: all that decides the figures. about: names and provenance, which decide none.
     extras: the report's examples and progress curve. device: where `adversarial` goes.
+    folder: where the result was saved, if it was.
     """
 
     settings: dict[str, Any]
@@ -39,6 +40,7 @@ class Result:
     extras: dict[str, Tensor]
     read_adversarial: Callable[[], Iterator[Tensor]]
     device: torch.device | str = "cpu"
+    folder: Path | None = None
 
     def __repr__(self) -> str:
         return f"<Result at {self.threat}: clean {self.clean}, robust {self.robust}, trusted={self.trusted}>"
@@ -162,6 +164,7 @@ class Result:
         report.write_report(self, folder / "report.html")
         # Last, so that a folder with this file is whole.
         files.write_json(folder / SUMMARY, self.to_json() | {"about": self.about})
+        self.folder = folder.absolute()
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
@@ -177,6 +180,7 @@ class Result:
                 Outcomes.joined([{name: values.numpy() for name, values in tensors.items()}]),
                 {name: tensors[name].clone() for name in ("progress", "example_rows", "example_images")},
                 partial(read_images, folder / ADVERSARIAL),
+                folder=folder,
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"{folder} does not hold a whole audit ({error!r}); run it again elsewhere") from None

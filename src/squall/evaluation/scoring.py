@@ -1,6 +1,7 @@
 """The scorer: the user's own model, in its own precision, on draws that nothing else has seen."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from squall import stats
 from squall.borrowing import Model, borrowed, caller, first_call, home, out_of_memory, randomness
-from squall.checks import at_least, check_classes
+from squall.checks import as_images, at_least, check_classes
 from squall.data import Batches
 from squall.execution import batch_size
 from squall.seeding import fingerprint, seeded
@@ -31,8 +32,8 @@ def score(model: nn.Module, images: Any, labels: Any = None, *, draws: int = 32,
     with borrowed(model), seeded(seed, "data"):
         batches = Batches(images, labels)
         example = next(batches.chunks(2)).images
-        device, dtype = home(model, example)
-        call, example = caller(model, dtype), example.to(device)
+        example = example.to(device := home(model, example)[0])
+        call = scorer(model, example)
         with seeded(seed, "probe"):
             classes = first_call(call, example).shape[1]
             random = randomness(call, example, PROBE_CALLS) == "fresh"
@@ -48,6 +49,13 @@ def score(model: nn.Module, images: Any, labels: Any = None, *, draws: int = 32,
 
             hits += pieces.map(judge, len(chunk.images))
     return stats.rate(torch.cat(hits).numpy(), size)
+
+
+def scorer(model: nn.Module, images: Tensor) -> Model:
+    """`model` as it is, in calls of half a batch: full precision needs twice the room of the attack's twin."""
+    call = caller(model, home(model, images)[1])
+    size = max(batch_size(images) // 2, 8)
+    return lambda batch: call(batch) if len(batch) <= size else torch.cat([call(part) for part in batch.split(size)])
 
 
 @torch.no_grad()
@@ -100,3 +108,15 @@ class Pieces:
                         "one image does not fit in memory; use a smaller size or another device"
                     ) from error
                 self.size = (end - start) // 2
+
+
+def vote(model: nn.Module, image: Tensor, draws: int, seed: int) -> tuple[int, float]:
+    """The class that `draws` calls on one `(C, H, W)` image give most often, and its share of them."""
+    at_least(1, draws=draws)
+    with borrowed(model), seeded(seed, "vote"):
+        images = as_images(image[None])
+        images = images.to(home(model, images)[0])
+        call = partial(first_call, scorer(model, images))
+        answers = tally(call, images, torch.zeros(1, dtype=torch.long), draws, random=False)[0][0]
+    winner = answers.mode().values
+    return int(winner), float((answers == winner).float().mean())

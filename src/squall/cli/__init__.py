@@ -1,0 +1,37 @@
+"""The `squall` command. Each subcommand parses, calls and prints, and imports PyTorch only once it runs."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from squall.cli import barrage, demo, evaluate, predict, train
+
+app = typer.Typer(
+    help="Defend image classifiers with randomness, and measure how robust a randomized classifier really is.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    demo.demo,
+    evaluate.audit,
+    train.train,
+    predict.predict,
+    evaluate.compare,
+    evaluate.sweep,
+    evaluate.gradients,
+    barrage.preview,
+    barrage.surrogates,
+):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """A user's mistake, or a fault of the disk, is one message and exit status 2."""
+    try:
+        app(arguments, prog_name="squall")
+    except (ValueError, OSError) as error:
+        cure = "; once that is mended, the same command resumes" if isinstance(error, OSError) else ""
+        print(f"squall: {error}{cure}", file=sys.stderr)
+        raise SystemExit(2) from None

@@ -1,0 +1,54 @@
+"""Several audits of the same images, side by side."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+
+from squall import stats
+from squall.evaluation.result import Result
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The accuracy of `first` less that of `second`, with intervals that are paired by image."""
+
+    first: str
+    second: str
+    clean: stats.Estimate
+    robust: stats.Estimate
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`results` are in order of robust accuracy, the highest first, and `differences` holds each pair once."""
+
+    results: dict[str, Result]
+    differences: list[Difference]
+
+    def save(self, folder: str | Path) -> None:
+        """Write report.html and table.csv."""
+        from squall.reports.comparison import write_comparison
+
+        write_comparison(self, Path(folder).expanduser())
+
+
+def compare(results: Mapping[str, Result]) -> Comparison:
+    """Compare named audits. They must be of the same images, which is what makes small differences visible."""
+    if len(results) < 2:
+        raise ValueError(f"a comparison needs two audits or more, not {len(results)}")
+    ranked = dict(sorted(results.items(), key=lambda item: -item[1].robust.value))
+
+    def gap(first: Result, second: Result, part: str) -> stats.Estimate:
+        a, b = (result.outcomes.hits(getattr(result.outcomes, part)) for result in (first, second))
+        return stats.difference(a, first.settings["batch_size"], b, second.settings["batch_size"])
+
+    differences = []
+    for (name, first), (other, second) in combinations(ranked.items(), 2):
+        if first.settings["data"] != second.settings["data"]:
+            raise ValueError(
+                f"{name} and {other} were audited on different images, so they cannot be paired; "
+                "give both the same data, size, limit and seed"
+            )
+        differences.append(Difference(name, other, gap(first, second, "clean"), gap(first, second, "attacked")))
+    return Comparison(ranked, differences)

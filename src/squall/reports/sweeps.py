@@ -1,0 +1,58 @@
+"""The tables and plots of sweeps and of gradient statistics."""
+
+from pathlib import Path
+
+import torch
+from matplotlib.ticker import MaxNLocator
+
+from squall.evaluation.gradients import GradientStatistics
+from squall.evaluation.sweeps import Sweep
+from squall.reports import plots
+from squall.reports.comparison import table_row
+from squall.reports.exports import write_table
+
+AXES = {"steps": "Attack steps", "draws": "Draws a step", "k": "Transforms (k)", "members": "Members"}
+
+
+def write_sweep(sweep: Sweep, folder: Path) -> None:
+    values, results = list(sweep.results), list(sweep.results.values())
+    write_table(folder / "table.csv", [{sweep.over: value} | table_row(r) for value, r in sweep.results.items()])
+
+    in_levels = sweep.over == "eps" and results[0].threat.norm == "linf"
+    places = [255 * value for value in values] if in_levels else values
+    drawing, axes = plots.figure(AXES.get(sweep.over, "L∞ radius, in 255ths" if in_levels else "L2 radius"), "Accuracy")
+    plots.band(axes, places, [result.robust for result in results], "Under attack")
+    plots.band(axes, places, [result.clean for result in results], "Clean")
+    if results[0].success is not None:
+        plots.band(axes, places, [result.success for result in results if result.success], "Target reached")
+    if doubted := [(place, r.robust.value) for place, r in zip(places, results, strict=True) if not r.trusted]:
+        axes.plot(*zip(*doubted, strict=True), "x", color="black", markersize=8, label="Not trusted", clip_on=False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=sweep.over != "eps"))
+    axes.set_ylim(bottom=0)
+    plots.legend(axes)
+    plots.save(drawing, folder / "plot.png")
+
+
+def write_gradients(found: GradientStatistics, folder: Path) -> None:
+    write_table(folder / "table.csv", [{"of": name, **figures} for name, figures in found.summary().items()])
+    curves = [
+        ("norm", "L2 norm of the gradient", 1, found.norms),
+        ("cosine", "|cos| with the step before", 2, found.cosines),
+    ]
+    rows = []
+    for name, title, first, values in curves:
+        steps = range(first, first + values.shape[1])
+        means, (low, high) = values.mean(0), values.quantile(torch.tensor([0.25, 0.75], dtype=values.dtype), dim=0)
+        drawing, axes = plots.figure("Step", title)
+        axes.plot(steps, means, label="Mean, with the middle half of the images")
+        axes.fill_between(steps, low, high, alpha=0.14, linewidth=0)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set_ylim(bottom=0)
+        plots.legend(axes)
+        plots.save(drawing, folder / f"{name}s.png")
+        columns = zip(steps, means.tolist(), low.tolist(), high.tolist(), strict=True)
+        rows += [
+            dict(zip(("of", "step", "mean", "lower_quartile", "upper_quartile"), (name, *c), strict=True))
+            for c in columns
+        ]
+    write_table(folder / "by_step.csv", rows)
