@@ -15,7 +15,7 @@ from squall import checks
 from squall import transforms as built_in
 from squall.nets.surrogate import Surrogates
 from squall.transforms import Params, Transform
-from squall.transforms.images import chunk_length, full_precision, prepare
+from squall.transforms.images import chunk_length, full_precision, prepare, stack
 from squall.transforms.ops import needs_gradient, straight_through, with_gradient
 from squall.transforms.parameters import Size, random
 from squall.transforms.transform import check_request
@@ -168,7 +168,7 @@ class Barrage(nn.Module):
             result = self._step(self.transforms[name], batch.contiguous(), params)
             for i, image in zip(members, result.unbind() if len(members) > 1 else [result.squeeze(0)], strict=True):
                 current[i] = image
-        return torch.stack(current)
+        return stack(current)
 
     def _step(self, transform: Transform, images: Tensor, params: Params) -> Tensor:
         if self.gradient != "learned" or self.surrogates is None or not needs_gradient(images):

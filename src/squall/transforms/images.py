@@ -2,14 +2,16 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from squall.transforms.ops import clip
+from squall.transforms.ops import clip, with_gradient
 
 # Gradient estimators probe a little outside [0, 1]. Anything farther out is a mistake, such as normalised images.
 RANGE_SLACK = 0.1
 CACHED_VALUES = 2**18
+LARGE_BATCH_VALUES = 2**22
 
 
 def prepare(images: Tensor) -> tuple[Tensor, torch.dtype]:
@@ -58,3 +60,11 @@ def full_precision(images: Tensor) -> AbstractContextManager[object]:
     """Suspend autocast, whose 8 bits of precision would change what a transform does."""
     device = images.device.type
     return torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
+
+
+def stack(images: list[Tensor]) -> Tensor:
+    """`torch.stack`. NumPy asks for huge memory pages, which makes a large batch several times as fast to write."""
+    if not images[0].is_cpu or len(images) * images[0].numel() < LARGE_BATCH_VALUES:
+        return torch.stack(images)
+    batch = torch.from_numpy(np.stack([image.detach().contiguous().numpy() for image in images]))
+    return with_gradient(batch, torch.unbind, *images)

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from squall.transforms import kernels
 from squall.transforms.color import YCBCR_FROM_RGB
-from squall.transforms.ops import mix_channels, round_, straight_through, upload
+from squall.transforms.ops import mix_channels, round_, straight_through, upload, with_gradient
 from squall.transforms.parameters import Integers
 from squall.transforms.transform import Transform
 
@@ -26,21 +27,43 @@ LUMA_TABLE = np.array(
 CHROMA_TABLE = np.pad(
     [[17, 18, 24, 47], [18, 21, 26, 66], [24, 26, 56, 99], [47, 66, 99, 99]], (0, 4), constant_values=99
 )
+TABLES = np.array([LUMA_TABLE, CHROMA_TABLE])
 DCT = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) * np.sqrt([1 / 8] + [1 / 4] * 7)[:, None]
-PAIRED_DCT = np.kron(np.eye(2), DCT)  # Rows of two blocks fill a vector, which more than makes up for the zeros.
 RGB_FROM_YCBCR = np.linalg.inv(YCBCR_FROM_RGB)
 
 
 def jpeg(images: Tensor, quality: Tensor) -> Tensor:
-    """Compress and decompress, with colour at half resolution (4:2:0)."""
+    """Compress and decompress, with colour at half resolution (4:2:0). Only that halving shows in the gradient."""
+    grade = quality.numpy()[:, None, None, None]
+    percent = np.where(grade < 50, 5000 // grade, 200 - 2 * grade)
+    steps = upload(((TABLES * percent + 50) // 100).clip(1, 255), images)
+    return (_with_kernels if kernels.serve(images) and images.shape[1] == 3 else _with_tensors)(images, steps)
+
+
+def _with_kernels(images: Tensor, steps: Tensor) -> Tensor:
+    codec, plain = kernels.load("codec"), images.detach().numpy()
+    constants = [matrix.astype(plain.dtype) for matrix in (np.array([DCT, DCT.T]), YCBCR_FROM_RGB, RGB_FROM_YCBCR)]
+    levels = torch.empty_like(images)
+    codec.round_trip(levels.numpy(), plain, steps.numpy(), *constants)
+
+    def pull_back(grad: Tensor) -> Tensor:
+        ycbcr = mix_channels(RGB_FROM_YCBCR.T, grad)
+        for chroma in ycbcr.numpy()[:, 1:]:
+            codec.blur_transposed(chroma)
+        return mix_channels(YCBCR_FROM_RGB.T, ycbcr)
+
+    return with_gradient(levels.div_(255), pull_back, images)
+
+
+def _with_tensors(images: Tensor, steps: Tensor) -> Tensor:
     channels, height, width = images.shape[1:]
     levels = _extend(round_(images * 255).sub_(128), 2, 16)
     if channels == 1:
-        return (_quantize(levels, LUMA_TABLE, quality)[..., :height, :width] + 128) / 255
+        return (_quantize(levels, steps[:, 0])[..., :height, :width] + 128) / 255
 
     luma, chroma = round_(mix_channels(YCBCR_FROM_RGB, levels)).split([1, 2], 1)
-    luma = _quantize(luma, LUMA_TABLE, quality)
-    chroma = _quantize(_halve(chroma), CHROMA_TABLE, quality)[..., : (height + 1) // 2, : (width + 1) // 2]
+    luma = _quantize(luma, steps[:, 0])
+    chroma = _quantize(_halve(chroma), steps[:, 1])[..., : (height + 1) // 2, : (width + 1) // 2]
     chroma = round_(F.interpolate(chroma, scale_factor=2, mode="bilinear"))
     decoded = torch.cat([luma[..., :height, :width], chroma[..., :height, :width]], 1)
     return round_(mix_channels(RGB_FROM_YCBCR, decoded).add_(128)).div_(255)
@@ -60,17 +83,14 @@ def _halve(planes: Tensor) -> Tensor:
     return round_(torch.add(nudges, sums, alpha=1 / 4))
 
 
-def _quantize(planes: Tensor, table: np.ndarray, quality: Tensor) -> Tensor:
+def _quantize(planes: Tensor, steps: Tensor) -> Tensor:
     """Round the cosine coefficients of each 8 x 8 block. With the rounding passed through, this is the identity."""
     planes = _extend(planes, 8, 8)
     n, channels, height, width = planes.shape
-    grade = quality.numpy()[:, None, None]
-    percent = np.where(grade < 50, 5000 // grade, 200 - 2 * grade)
-    steps = upload(np.tile(((table * percent + 50) // 100).clip(1, 255), width // 8)[:, None], planes)
-    dct = upload(PAIRED_DCT, planes)
+    steps, dct = steps.tile(width // 8)[:, None], upload(DCT, planes)
 
     def transform_blocks(values: Tensor, basis: Tensor) -> Tensor:
-        return basis[:8, :8] @ (values.reshape(-1, 16) @ basis.T).view(n, -1, 8, width)
+        return basis @ (values.reshape(-1, 8) @ basis.T).view(n, -1, 8, width)
 
     # libjpeg first rounds to eighths. That makes exact halves of a step common, and it rounds those away from zero.
     eighths = transform_blocks(planes.detach(), dct * 8**0.5).round_()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from squall.transforms import kernels
 from squall.transforms.ops import by_case, sort_rows, straight_through, upload
 from squall.transforms.parameters import Coin, Integers, Seed
 from squall.transforms.transform import Transform
@@ -13,6 +14,8 @@ from squall.transforms.transform import Transform
 GAUSSIAN, POISSON, SALT, PEPPER, SALT_AND_PEPPER, SPECKLE = range(6)
 DEVIATION = 0.1
 SPOILED_SHARE = 0.05
+HASH_FACTORS = 0x21F0AAAD, 0x735A2D97
+RARE_RATE, MOST_RARE_EVENTS = 3.0, 12
 
 
 def noise(images: Tensor, kind: Tensor, per_channel: Tensor, seed: Tensor) -> Tensor:
@@ -40,11 +43,20 @@ def _uniform(seed: Tensor, images: Tensor) -> Tensor:
 
     Unlike a generator, a hash serves a whole batch of seeds at once, and gives the same noise on every device.
     """
-    keys = np.stack([np.random.SeedSequence(value % 2**64).generate_state(2) for value in seed.tolist()])
-    stride, start = upload(keys.view(np.int32), images, torch.int32).split(1, 1)
+    mixed = seed.numpy().astype(np.uint64) + np.uint64(1)
+    for _ in range(2):  # Seeds that are close together get unrelated keys.
+        mixed *= np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(32)
+    keys = mixed.view(np.int32).reshape(-1, 2)
+    if kernels.serve(images):
+        draws = images.new_empty(images.shape)
+        kernels.load("draws").fill_uniform(draws.flatten(1).numpy(), keys, HASH_FACTORS)
+        return draws
+
+    stride, start = upload(keys, images, torch.int32).split(1, 1)
     bits = torch.arange(images.shape[1:].numel(), dtype=torch.int32, device=images.device) * (stride | 1)
     bits += start
-    for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+    for shift, factor in zip((16, 15), HASH_FACTORS, strict=True):
         bits ^= (bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)
         bits *= factor
     bits >>= 8  # The top 24 bits are the best mixed, and fit a float32.
@@ -59,21 +71,22 @@ def _photons(per_channel: bool, images: Tensor) -> Tensor:
 
 
 def _poisson(rate: Tensor, draws: Tensor) -> Tensor:
-    """The Poisson quantiles of `draws` in (-1, 1): term by term below a rate of 3, else by a normal expansion."""
+    """The Poisson quantiles of `draws` in (-1, 1): term by term for rare events, else by a normal expansion."""
     normal, root = draws.erfinv().mul_(sqrt(2)), rate.clamp(min=1).sqrt_()
     square = normal.square().add_(2)
-    spread = torch.addcdiv(root, square, root, value=-1 / 72)
-    large = torch.add(rate, square, alpha=1 / 6).addcmul_(normal, spread).floor_().clamp_(min=0)
+    spread = root.addcdiv_(square, root, value=-1 / 72)
+    counts = torch.add(rate, square, alpha=1 / 6).addcmul_(normal, spread).floor_().clamp_(min=0)
+    if kernels.serve(rate):
+        arrays = (part.flatten(1).numpy() for part in (counts, rate, draws))
+        kernels.load("draws").count_rare_events(*arrays, RARE_RATE, MOST_RARE_EVENTS)
+        return counts
 
-    low_rate = rate.clamp(1e-3, 3)
-    left = draws.add(1).mul_(rate.clamp(max=3).exp_()).div_(2)
-    small, term, more = torch.zeros_like(rate), torch.ones_like(rate), torch.empty_like(rate)
-    factorial = 1
-    for count in range(1, 13):
-        small += torch.gt(left.sub_(term, alpha=1 / factorial), 0, out=more)
-        term *= low_rate
-        factorial *= count
-    return small.lerp_(large, low_rate.ge_(3))
+    left, term, exact = (draws + 1) / 2 * rate.clamp(max=RARE_RATE).exp(), torch.ones_like(rate), torch.zeros_like(rate)
+    for count in range(1, MOST_RARE_EVENTS + 1):
+        left -= term
+        exact += left > 0
+        term *= rate / count
+    return torch.where(rate < RARE_RATE, exact, counts)
 
 
 TRANSFORMS = [

@@ -121,6 +121,26 @@ def pad_mirrored(images: Tensor, margin: int) -> Tensor:
     return images
 
 
+def sample(images: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
+    """Read the images bilinearly, mirrored beyond the edge, at pixel positions that broadcast to `(N, H, W)`."""
+    if not kernels.serve(images):
+        height, width = images.shape[2:]
+        across, down = columns * (2 / max(width - 1, 1)) - 1, rows * (2 / max(height - 1, 1)) - 1
+        grid = torch.stack(torch.broadcast_tensors(across, down), -1)
+        return F.grid_sample(images, grid, padding_mode="reflection", align_corners=True)
+
+    sampling, positions = kernels.load("sampling"), (columns.contiguous().numpy(), rows.contiguous().numpy())
+    results = images.new_empty(images.shape)
+    sampling.read(results.numpy(), images.detach().contiguous().flatten(2).numpy(), *positions)
+
+    def pull_back(grad: Tensor) -> Tensor:
+        totals = grad.new_zeros(grad.shape)
+        sampling.scatter(totals.flatten(2).numpy(), grad.contiguous().numpy(), *positions)
+        return totals
+
+    return with_gradient(results, pull_back, images)
+
+
 def sort_rows(values: Tensor) -> Tensor:
     """Each row in rising order, without a gradient."""
     if kernels.serve(values):  # NumPy sorts with vector instructions, and carries no indices along.

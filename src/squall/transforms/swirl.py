@@ -3,10 +3,9 @@
 from math import inf, log
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from squall.transforms.ops import DUST, upload
+from squall.transforms.ops import DUST, sample, upload
 from squall.transforms.parameters import Pixels, Uniform
 from squall.transforms.transform import Transform
 
@@ -22,10 +21,9 @@ def swirl(images: Tensor, strength: Tensor, center: Tensor, radius: Tensor) -> T
     angle = (across.square() + down.square()).sqrt_().mul_(decay).clamp_(min=-30).exp2_()
     angle *= upload(strength, images)[:, None, None]
     cos, sin = angle.cos(), angle.sin()
-    columns = torch.addcmul(column, across, cos).addcmul_(down, sin, value=-1).mul_(2 / max(width - 1, 1)).sub_(1)
-    rows = torch.addcmul(row, across, sin).addcmul_(down, cos).mul_(2 / max(height - 1, 1)).sub_(1)
-    grid = torch.view_as_real(torch.complex(columns, rows))  # The fastest way to interleave two tensors.
-    return F.grid_sample(images, grid, padding_mode="reflection", align_corners=True)
+    columns = torch.addcmul(column, across, cos).addcmul_(down, sin, value=-1)
+    rows = torch.addcmul(row, across, sin).addcmul_(down, cos)
+    return sample(images, columns, rows)
 
 
 TRANSFORMS = [

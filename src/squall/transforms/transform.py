@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from squall.transforms.images import chunk_length, full_precision, prepare
+from squall.transforms.images import chunk_length, full_precision, prepare, stack
 from squall.transforms.ops import clip
 from squall.transforms.parameters import Bound, Parameter, Seed, Size, Uniform
 
@@ -53,7 +53,7 @@ class Transform:
                 self.run(chunk, {key: values[i * length : (i + 1) * length] for key, values in params.items()})
                 for i, chunk in enumerate(work.split(length))
             ]
-        return (torch.cat(chunks) if len(chunks) > 1 else chunks[0]).to(dtype)
+        return (stack([image for chunk in chunks for image in chunk]) if len(chunks) > 1 else chunks[0]).to(dtype)
 
     def run(self, images: Tensor, params: Params) -> Tensor:
         """`apply` for images and parameters that have been checked already."""

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from squall.transforms import kernels
-from squall.transforms.ops import mirrored, mix_channels, upload
+from squall.transforms.ops import mirrored, mix_channels, sample, upload
 from squall.transforms.parameters import Pixels, random
 from squall.transforms.transform import Params, Transform
 
@@ -31,22 +31,13 @@ def seam_carve(images: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
 def _enlarge(images: Tensor, top: np.ndarray, bottom: np.ndarray, left: np.ndarray, right: np.ndarray) -> Tensor:
     """Resize the region inside the margins bilinearly. At least one pixel of each axis stays."""
 
-    def sources(before: np.ndarray, after: np.ndarray, length: int) -> tuple[np.ndarray, Tensor]:
+    def positions(before: np.ndarray, after: np.ndarray, length: int) -> Tensor:
         start = np.minimum(before, length - 1)[:, None]
         kept = np.maximum(length - start - after[:, None], 1)
-        weight, place = np.modf(mirrored((np.arange(length) + 0.5) * kept / length - 0.5, kept))
-        return start + np.stack([place, np.minimum(place + 1, kept - 1)]), upload(weight, images)
+        return upload(start + mirrored((np.arange(length) + 0.5) * kept / length - 0.5, kept), images)
 
-    n, channels, height, width = images.shape
-    columns, weight = sources(left, right, width)
-    west, east = upload(columns, images, torch.int64)[:, :, None, None].expand(-1, *images.shape)
-    lines = torch.lerp(images.gather(3, west), images.gather(3, east), weight[:, None, None]).reshape(-1, width)
-    rows, weight = sources(top, bottom, height)
-    rows = rows[:, :, None] + height * np.arange(n * channels).reshape(n, channels, 1)
-    north, south = (
-        lines.index_select(0, index).view(images.shape) for index in upload(rows.reshape(2, -1), images, torch.int64)
-    )
-    return torch.lerp(north, south, weight[:, None, :, None])
+    height, width = images.shape[2:]
+    return sample(images, positions(left, right, width)[:, None], positions(top, bottom, height)[:, :, None])
 
 
 def _carve(images: Tensor, counts: np.ndarray, heights: np.ndarray) -> Tensor:

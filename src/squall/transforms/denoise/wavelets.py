@@ -55,8 +55,9 @@ def _shrink(planes: Tensor, hard: Tensor, levels: int, variance: Tensor | None =
     details = torch.addcmul(details, details.detach().sign(), threshold * (hard - 1)) * kept
     if levels > 1:
         coarse = _shrink(coarse.view(n, rows, columns), hard, levels - 1, variance).reshape(coarse.shape)
-    blocks = mix_channels(HAAR, torch.cat([coarse, details], 1))
-    return F.pixel_shuffle(blocks.view(n, 4, rows, columns), 2)[:, 0, :height, :width]
+    blocks = mix_channels(HAAR, torch.cat([coarse, details], 1)).view(n, 2, 2, rows, columns)
+    lines = torch.view_as_real(torch.complex(*blocks.unbind(2)))  # The fastest way to interleave two tensors.
+    return lines.transpose(1, 2).reshape(n, 2 * rows, 2 * columns)[:, :height, :width]
 
 
 def noise_deviation(planes: Tensor) -> Tensor:

@@ -1,0 +1,85 @@
+"""Bilinear reading of an image at given positions, and its transpose.
+
+Images are flat `(N, C, H * W)` arrays. `columns` and `rows` are `(N, H, W)`, or 1 long on an axis that they ignore.
+"""
+
+import numpy as np
+from numpy import uint32
+
+from squall.transforms.kernels import helper, kernel
+
+
+@helper
+def _split(before: np.ndarray, weights: np.ndarray, positions: np.ndarray, length: int) -> None:
+    """The pixel before each mirrored position, and the weight of the one after it."""
+    real = weights.dtype.type
+    last, period, latest = real(length - 1), real(max(2 * length - 2, 1)), real(max(length - 2, 0))
+    for i in range(len(positions)):
+        folded = min(abs(positions[i] - period * np.rint(positions[i] / period)), last)
+        whole = min(np.floor(folded), latest)
+        before[i], weights[i] = uint32(whole), folded - whole
+    if len(positions) == 1:
+        before[:], weights[:] = before[0], weights[0]
+
+
+@helper
+def _locate(
+    places: np.ndarray, weights: np.ndarray, columns: np.ndarray, rows: np.ndarray, row: int, height: int
+) -> None:
+    """For one row of the result: each pixel's top left source in `places[0]`, and its weights across and down."""
+    width = places.shape[1]
+    _split(places[0], weights[0], columns[min(row, len(columns) - 1)], width)
+    _split(places[1], weights[1], rows[min(row, len(rows) - 1)], height)
+    corners, lines, end = places[0], places[1], uint32(max(height - 2, 0) * width + max(width - 2, 0))
+    for i in range(width):
+        corners[i] = min(uint32(corners[i] + lines[i] * uint32(width)), end)  # Even a NaN stays inside the image.
+
+
+@kernel
+def read(results: np.ndarray, images: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> None:
+    """Fill the `(N, C, H, W)` results."""
+    n, channels, height, width = results.shape
+    places, weights = np.empty((2, width), uint32), np.empty((2, width), images.dtype)
+    east, south = uint32(width > 1), uint32(width * (height > 1))
+    for v in range(n):
+        for row in range(height):
+            _locate(places, weights, columns[v], rows[v], row, height)
+            for c in range(channels):
+                _read_row(results[v, c, row], images[v, c], places[0], weights[0], weights[1], east, south)
+
+
+@helper
+def _read_row(
+    result: np.ndarray,
+    plane: np.ndarray,
+    corners: np.ndarray,
+    across: np.ndarray,
+    down: np.ndarray,
+    east: int,
+    south: int,
+) -> None:
+    a, b, c, d = plane, plane[east:], plane[south:], plane[south + east :]
+    for i in range(len(result)):
+        at = corners[i]
+        upper, lower = a[at] + across[i] * (b[at] - a[at]), c[at] + across[i] * (d[at] - c[at])
+        result[i] = upper + down[i] * (lower - upper)
+
+
+@kernel
+def scatter(totals: np.ndarray, grads: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> None:
+    """Add the `(N, C, H, W)` gradients to the pixels that were read for them."""
+    n, channels, height, width = grads.shape
+    places, weights = np.empty((2, width), uint32), np.empty((2, width), grads.dtype)
+    east, south = uint32(width > 1), uint32(width * (height > 1))
+    for v in range(n):
+        for row in range(height):
+            _locate(places, weights, columns[v], rows[v], row, height)
+            for i in range(width):
+                at, across, down = places[0, i], weights[0, i], weights[1, i]
+                for c in range(channels):
+                    lower = grads[v, c, row, i] * down
+                    upper = grads[v, c, row, i] - lower
+                    totals[v, c, at] += upper - upper * across
+                    totals[v, c, at + east] += upper * across
+                    totals[v, c, at + south] += lower - lower * across
+                    totals[v, c, at + south + east] += lower * across
