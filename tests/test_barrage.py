@@ -146,6 +146,14 @@ def test_deep_barrages_of_flat_images_stay_finite(dtype):
     assert images.grad.isfinite().all()
 
 
+def test_a_large_batch_gets_the_same_values_and_gradients():
+    invert = transforms.Transform("invert", "negative", lambda images: 1 - images)
+    images = torch.rand(5, 3, 600, 500, requires_grad=True)
+    results = Barrage(1, transforms=[invert])(images)
+    assert torch.equal(results, 1 - images)
+    assert torch.equal(torch.autograd.grad(results, images, images)[0], -images)
+
+
 def test_bytes_are_scaled_and_slight_overshoots_clipped():
     assert torch.equal(Barrage(0)(torch.full((1, 1, 2, 2), 255, dtype=torch.uint8)), torch.ones(1, 1, 2, 2))
     assert Barrage(0)(IMAGES + 0.01).max() == 1

@@ -13,6 +13,8 @@ DETERMINISTIC = [name for name in transforms.names() if name != "noise"]
 WITH_KERNELS = [
     "jpeg",
     "swirl",
+    "zoom",
+    "lab",
     "seam_carve",
     "clahe",
     "stretch",
@@ -58,7 +60,8 @@ def test_agrees_at_other_sizes(name, size):
 @pytest.mark.parametrize("name", WITH_KERNELS)
 def test_tensor_form_agrees(name, use_tensor_forms):
     use_tensor_forms()
-    assert_agrees(name, photos(45, 71, 0.05), draw_both_sides_of_each_coin(name, (150, 150)))
+    size = (45, 71) if name == "zoom" else (150, 150)  # Drawn for a larger image, the lengths vary more.
+    assert_agrees(name, photos(45, 71, 0.05), draw_both_sides_of_each_coin(name, size))
 
 
 @pytest.mark.parametrize("quality", [1, 30, 100])
@@ -104,6 +107,14 @@ def test_poisson_noise_has_poisson_frequencies(rate):
     counts = (noisy[0, 0, 1:] * 128).round().long().flatten()
     frequencies = counts.bincount(minlength=129).numpy() / len(counts)
     assert abs(frequencies.cumsum() - stats.poisson.cdf(range(129), rate)).max() < 0.01
+
+
+def test_a_seed_gives_the_same_noise_in_the_tensor_form(use_tensor_forms):
+    noise, images = transforms.get("noise"), photos(32, 32).repeat(2, 1, 1, 1) / 8
+    params = noise.draw(6, (32, 32)) | {"kind": torch.arange(6)}
+    from_kernels = noise.apply(images, params)
+    use_tensor_forms()
+    torch.testing.assert_close(noise.apply(images, params), from_kernels)
 
 
 def test_noise_is_uncorrelated_across_pixels_channels_and_seeds():

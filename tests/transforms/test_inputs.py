@@ -4,10 +4,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 from transforms.oracle import photos
 
 from squall import seeding, transforms
 from squall.transforms import images as image_forms
+from squall.transforms.denoise import variation
 
 every_transform = pytest.mark.parametrize(
     "transform", [*map(transforms.get, transforms.names())], ids=transforms.names()
@@ -95,12 +97,23 @@ def test_the_callers_modes_change_nothing(transform):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+class OneDevice(TorchDispatchMode):
+    """Refuses operations on tensors of two devices, as a GPU does and the meta device often does not."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        flat = [part for arg in args for part in (arg if isinstance(arg, list) else [arg])]
+        assert len({part.device for part in flat if torch.is_tensor(part) and part.ndim}) <= 1, function
+        return function(*args, **kwargs or {})
+
+
 @every_transform
-def test_nothing_is_read_back_from_the_device(transform):
+def test_nothing_is_read_back_from_the_device(transform, monkeypatch):
     """The meta device holds no values, so any attempt to read one, or to shape a tensor by one, raises."""
-    images = torch.empty(4, 3, 12, 14, device="meta", requires_grad=True)
-    results = transform.apply(images, transform.draw(4, (12, 14)))
-    assert torch.autograd.grad(results.sum(), images)[0].shape == images.shape
+    monkeypatch.setattr(variation, "ITERATIONS", 2 * variation.SEGMENT)
+    images, params = torch.empty(6, 3, 13, 14, device="meta", requires_grad=True), transform.draw(6, (13, 14))
+    params |= {key: torch.arange(6) % cases for key, cases in (("kind", 6), ("per_channel", 2)) if key in params}
+    with OneDevice():
+        assert torch.autograd.grad(transform.apply(images, params).sum(), images)[0].shape == images.shape
 
 
 @every_transform

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
+from math import inf
 from numbers import Integral
 from pathlib import Path
 
@@ -162,8 +163,7 @@ class Barrage(nn.Module):
         # Kept apart, the images move between batches without the whole batch being copied, forwards or backwards.
         current = list(images.unbind())
         for name, members, rows in _schedule(draw.names, chunk_length(images)):
-            index = torch.tensor(rows, device="cpu")
-            params = {key: values.index_select(0, index) for key, values in draw.params[name].items()}
+            params = {key: torch.from_numpy(values.numpy()[rows]) for key, values in draw.params[name].items()}
             batch = torch.stack([current[i] for i in members]) if len(members) > 1 else current[members[0]][None]
             result = self._step(self.transforms[name], batch.contiguous(), params)
             for i, image in zip(members, result.unbind() if len(members) > 1 else [result.squeeze(0)], strict=True):
@@ -212,27 +212,38 @@ def _uses(names: list[list[str]]) -> Counter[str]:
 def _schedule(names: list[list[str]], most: int) -> Iterator[tuple[str, list[int], list[int]]]:
     """Batches of at most `most` images that are due for the same transform: its name, the images, and their rows.
 
-    Images need not keep in step. Always serving the longest queue makes fewer, fuller batches than going by rounds.
+    Images need not keep in step, and small batches cost mostly overhead, so the order aims at few and full ones.
     """
-    seen: Counter[str] = Counter()
+    to_come: Counter[str] = Counter()
     plans = []
     for sequence in names:
         plan = []
-        for name in sequence:
-            plan.append((name, seen[name]))
-            seen[name] += 1
+        for place, name in enumerate(sequence):
+            plan.append((name, to_come[name], len(sequence) - place))
+            to_come[name] += 1
         plans.append(iter(plan))
-    queues: dict[str, list[tuple[int, int]]] = {}
-    arrived = list(range(len(names)))
+
+    queues: dict[str, list[tuple[int, int, int]]] = {}
+    held_up = dict.fromkeys(to_come, 0)  # The steps that the images in each queue still have before them.
+
+    def urgency(name: str) -> float:
+        return inf if len(queues[name]) >= most else held_up[name] ** 2 / to_come[name]
+
+    members = list(range(len(names)))
     while True:
-        for image in arrived:
+        for image in members:
             if step := next(plans[image], None):
-                queues[step[0]] = queues.pop(step[0], [])
-                queues[step[0]].append((image, step[1]))
-        # Among full batches the latest arrivals go first, while they are still in the cache.
-        name = max(reversed(queues), key=lambda name: min(len(queues[name]), most))
-        batch, queues[name] = queues[name][-most:], queues[name][:-most]
-        if not batch:
+                name, row, steps_left = step
+                queues[name] = queues.pop(name, [])
+                queues[name].append((image, row, steps_left))
+                held_up[name] += steps_left
+        if not queues:
             return
-        arrived = [image for image, _ in batch]
-        yield name, arrived, [row for _, row in batch]
+        name = max(reversed(queues), key=urgency)  # Among full batches, the latest arrivals are still in the cache.
+        members, rows, steps = map(list, zip(*queues[name][-most:], strict=True))
+        del queues[name][-most:]
+        if not queues[name]:
+            del queues[name]
+        held_up[name] -= sum(steps)
+        to_come[name] -= len(members)
+        yield name, members, rows

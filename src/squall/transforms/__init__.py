@@ -2,12 +2,13 @@
 
 from squall.transforms import color, contrast, denoise, fft, grey, jpeg, noise, precision, swirl, zoom
 from squall.transforms.ops import broadcast
-from squall.transforms.parameters import Coin, Integers, Parameter, Pixels, Uniform, Weights
+from squall.transforms.parameters import Coin, Integers, Length, Parameter, Pixels, Uniform, Weights
 from squall.transforms.transform import Params, Transform
 
 __all__ = [
     "Coin",
     "Integers",
+    "Length",
     "Parameter",
     "Params",
     "Pixels",

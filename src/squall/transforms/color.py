@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from squall.transforms.ops import DUST, broadcast, clip, mix_channels, needs_gradient, upload, with_slope
+from squall.transforms.ops import DUST, broadcast, clip, elementwise, mix_channels, needs_gradient, upload, with_slope
 from squall.transforms.parameters import Uniform
 from squall.transforms.transform import Transform
 
@@ -83,7 +83,7 @@ def _curve(values: Tensor, knee: float, toe: float, exponent: float, gain: float
     plain = values.detach() + bias if bias else values.detach()
     base = plain.clamp(min=knee + bias)
     # On a CPU `pow` is slow, but for small whole exponents.
-    power = base**exponent if exponent == 3 else base.log2().mul_(exponent).exp2_()
+    power = base**exponent if exponent == 3 else elementwise("log2", base).mul_(exponent).exp2_()
     below = plain - base
     result = torch.add(power if gain == 1 else power.mul_(gain), below, alpha=toe)
     if not needs_gradient(values):

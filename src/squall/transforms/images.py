@@ -52,7 +52,7 @@ def _within_unit_range(images: Tensor) -> bool:
 
 def chunk_length(images: Tensor) -> int:
     """How many images to transform at once: on a CPU, few enough for the intermediate values to stay in cache."""
-    values = CACHED_VALUES * (torch.get_num_threads() if images.is_cpu else 256)
+    values = CACHED_VALUES * (torch.get_num_threads() if images.is_cpu else 64)
     return max(1, values // images.shape[1:].numel())
 
 

@@ -17,7 +17,8 @@ def upload(values: Tensor | np.ndarray, like: Tensor, dtype: torch.dtype | None 
     """Host values on the device of `like`, in its dtype unless another is given."""
     tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
     # A tensor made in inference mode cannot take part in a later backward pass, but its copy can.
-    return tensor.to(like.device, dtype or like.dtype, non_blocking=True, copy=tensor.is_inference())
+    tensor = tensor.to(dtype or like.dtype, copy=tensor.is_inference())
+    return tensor if like.is_cpu else tensor.to(like.device, non_blocking=like.is_cuda)
 
 
 def broadcast(values: Tensor, images: Tensor) -> Tensor:
@@ -139,6 +140,13 @@ def sample(images: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
         return totals
 
     return with_gradient(results, pull_back, images)
+
+
+def elementwise(function: str, values: Tensor) -> Tensor:
+    """`torch.<function>(values)`, without a gradient. On many CPUs, NumPy's log2, sin and cos are much the faster."""
+    if kernels.serve(values):
+        return torch.from_numpy(getattr(np, function)(values.numpy()))
+    return getattr(torch, function)(values)
 
 
 def sort_rows(values: Tensor) -> Tensor:

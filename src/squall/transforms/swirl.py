@@ -5,7 +5,7 @@ from math import inf, log
 import torch
 from torch import Tensor
 
-from squall.transforms.ops import DUST, sample, upload
+from squall.transforms.ops import DUST, elementwise, sample, upload
 from squall.transforms.parameters import Pixels, Uniform
 from squall.transforms.transform import Transform
 
@@ -20,7 +20,7 @@ def swirl(images: Tensor, strength: Tensor, center: Tensor, radius: Tensor) -> T
     # The clamp keeps the far field clear of subnormal numbers, which are slow.
     angle = (across.square() + down.square()).sqrt_().mul_(decay).clamp_(min=-30).exp2_()
     angle *= upload(strength, images)[:, None, None]
-    cos, sin = angle.cos(), angle.sin()
+    cos, sin = elementwise("cos", angle), elementwise("sin", angle)
     columns = torch.addcmul(column, across, cos).addcmul_(down, sin, value=-1)
     rows = torch.addcmul(row, across, sin).addcmul_(down, cos)
     return sample(images, columns, rows)

@@ -73,7 +73,10 @@ class _Discs:
             return self._planes(kernels.load("discs").medians(_flat(self.levels), *self._layout()))
 
         def count_below(level: Tensor) -> Tensor:
-            counts = [((near < level[..., None]) & inside).sum(-1) for near, inside in self._rows(self.levels)]
+            counts = [
+                ((near < level[..., None]) & inside).sum(-1, dtype=torch.int16)
+                for near, inside in self._rows(self.levels)
+            ]
             return torch.stack(counts).sum(0)
 
         found = torch.zeros_like(self.crop(self.levels))
@@ -92,8 +95,8 @@ class _Discs:
         for near, inside in self._rows(self.levels):
             rise = near - self.crop(low)[..., None]
             member = self._in_window(rise, width) & inside
-            count += member.sum(-1)
-            total += (rise * member).sum(-1)
+            count += member.sum(-1, dtype=torch.int16)
+            total += (rise * member).sum(-1, dtype=torch.int32)
         return count, total
 
     def spread(self, shares: Tensor, low: Tensor, width: np.ndarray) -> Tensor:
