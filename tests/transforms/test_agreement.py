@@ -25,8 +25,16 @@ WITH_KERNELS = [
     "wavelet",
     "nl_means",
 ]
-# Grey levels of mean error. These few round differently, or meet ties; the others agree to rounding errors.
-TOLERANCE = {"jpeg": 1, "seam_carve": 1, "equalize": 0.3, "clahe": 0.3, "wavelet": 0.3, "nl_means": 0.1}
+# Grey levels of mean error. These few round, break ties or stop a step apart; the others agree almost exactly.
+TOLERANCE = {
+    "jpeg": 0.7,
+    "seam_carve": 1,
+    "equalize": 0.3,
+    "clahe": 0.3,
+    "wavelet": 0.3,
+    "chambolle": 0.3,
+    "nl_means": 0.1,
+}
 NOISES = ["gaussian", "poisson", "salt", "pepper", "s&p", "speckle"]
 
 

@@ -30,6 +30,7 @@ CHROMA_TABLE = np.pad(
 TABLES = np.array([LUMA_TABLE, CHROMA_TABLE])
 DCT = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) * np.sqrt([1 / 8] + [1 / 4] * 7)[:, None]
 RGB_FROM_YCBCR = np.linalg.inv(YCBCR_FROM_RGB)
+NUDGE = 2e-4  # Exact halves are common, and each step of libjpeg rounds them its own way.
 
 
 def jpeg(images: Tensor, quality: Tensor) -> Tensor:
@@ -61,10 +62,12 @@ def _with_tensors(images: Tensor, steps: Tensor) -> Tensor:
     if channels == 1:
         return (_quantize(levels, steps[:, 0])[..., :height, :width] + 128) / 255
 
-    luma, chroma = round_(mix_channels(YCBCR_FROM_RGB, levels)).split([1, 2], 1)
+    nudges = upload(np.array([NUDGE, -NUDGE, -NUDGE])[:, None, None], images)
+    luma, chroma = round_(mix_channels(YCBCR_FROM_RGB, levels).add_(nudges)).split([1, 2], 1)
     luma = _quantize(luma, steps[:, 0])
     chroma = _quantize(_halve(chroma), steps[:, 1])[..., : (height + 1) // 2, : (width + 1) // 2]
-    chroma = round_(F.interpolate(chroma, scale_factor=2, mode="bilinear"))
+    chroma = F.interpolate(chroma, scale_factor=2, mode="bilinear")
+    chroma = round_(chroma + upload(np.resize([NUDGE, -NUDGE], chroma.shape[3]), images))
     decoded = torch.cat([luma[..., :height, :width], chroma[..., :height, :width]], 1)
     return round_(mix_channels(RGB_FROM_YCBCR, decoded).add_(128)).div_(255)
 
@@ -95,7 +98,7 @@ def _quantize(planes: Tensor, steps: Tensor) -> Tensor:
     # libjpeg first rounds to eighths. That makes exact halves of a step common, and it rounds those away from zero.
     eighths = transform_blocks(planes.detach(), dct * 8**0.5).round_()
     coefficients = eighths.mul_((1 + 1e-5) / 8 / steps).round_().mul_(steps)
-    decoded = transform_blocks(coefficients, dct.T).round_().clamp_(-128, 127)
+    decoded = transform_blocks(coefficients, dct.T).add_(NUDGE).round_().clamp_(-128, 127)
     return straight_through(decoded.view(n, channels, height, width), planes)
 
 

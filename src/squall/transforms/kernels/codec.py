@@ -5,6 +5,7 @@
 
 import numpy as np
 
+from squall.transforms.jpeg import NUDGE
 from squall.transforms.kernels import helper, kernel
 
 
@@ -47,9 +48,10 @@ def _separate(luma: np.ndarray, chroma: np.ndarray, lines: np.ndarray, image: np
         for c in range(3):
             line = lines[2 * (c - 1) + row % 2] if c else luma[row]
             r, g, b, centre = matrix[c, 0], matrix[c, 1], matrix[c, 2], real(0 if c else 128)
+            nudge = real(-NUDGE if c else NUDGE)
             for i in range(width):
                 mixed = r * np.rint(red[i] * real(255)) + g * np.rint(green[i] * real(255))
-                line[i] = np.rint(mixed + b * np.rint(blue[i] * real(255))) - centre
+                line[i] = np.rint(mixed + b * np.rint(blue[i] * real(255)) + nudge) - centre
             line[width:] = line[width - 1]
         for c in range(2 * (row % 2)):
             upper, lower, half = lines[2 * c], lines[2 * c + 1], chroma[c, row // 2]
@@ -97,7 +99,7 @@ def _quantize(plane: np.ndarray, first: np.ndarray, second: np.ndarray, steps: n
     _mix_rows(second, first, 8 * blocks, 8, dct[1])
     _mix_rows(first, second, blocks, 64, dct[1])
     for i in range(plane.size):
-        first[i] = min(max(np.rint(first[i]), real(-128)), real(127))
+        first[i] = min(max(np.rint(first[i] + real(NUDGE)), real(-128)), real(127))
     for row in range(len(plane)):
         for column in range(8):
             line, dealt = plane[row, column:], first[(row % 8 * 8 + column) * blocks + row // 8 * across :]
@@ -123,8 +125,8 @@ def _combine(result: np.ndarray, luma: np.ndarray, chroma: np.ndarray, lines: np
                 blend[i + 1] = (real(3) * near[i] + far[i]) * real(1 / 16)
             blend[0], blend[half + 1] = blend[1], blend[half]
             for i in range(half):
-                line[2 * i] = np.rint(real(3) * blend[i + 1] + blend[i])
-                line[2 * i + 1] = np.rint(real(3) * blend[i + 1] + blend[i + 2])
+                line[2 * i] = np.rint(real(3) * blend[i + 1] + blend[i] + real(NUDGE))
+                line[2 * i + 1] = np.rint(real(3) * blend[i + 1] + blend[i + 2] - real(NUDGE))
         for c in range(3):
             out, grey, blue, red, b, r = result[c, row], luma[row], lines[0], lines[1], matrix[c, 1], matrix[c, 2]
             for i in range(width):
