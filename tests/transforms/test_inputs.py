@@ -97,6 +97,16 @@ def test_the_callers_modes_change_nothing(transform):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@every_transform
+def test_the_backward_pass_takes_autocast_and_channels_last(transform):
+    images = photos(20, 24, 0.05).clone().requires_grad_()
+    results, weights = transform.apply(images, transform.draw(3, (20, 24))), torch.randn_like(images)
+    (wanted,) = torch.autograd.grad(results, images, weights, retain_graph=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        (found,) = torch.autograd.grad(results, images, weights.contiguous(memory_format=torch.channels_last))
+    assert (found - wanted).norm() < 0.05 * wanted.norm()
+
+
 class OneDevice(TorchDispatchMode):
     """Refuses operations on tensors of two devices, as a GPU does and the meta device often does not."""
 

@@ -16,8 +16,8 @@ from squall import checks
 from squall import transforms as built_in
 from squall.nets.surrogate import Surrogates
 from squall.transforms import Params, Transform
-from squall.transforms.images import chunk_length, full_precision, prepare, stack
-from squall.transforms.ops import needs_gradient, straight_through, with_gradient
+from squall.transforms.images import chunk_length, prepare, stack
+from squall.transforms.ops import full_precision, needs_gradient, straight_through, with_gradient
 from squall.transforms.parameters import Size, random
 from squall.transforms.transform import check_request
 

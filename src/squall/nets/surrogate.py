@@ -34,7 +34,10 @@ class Surrogate(nn.Module):
 
     def forward(self, images: Tensor, features: Tensor) -> Tensor:
         n, _, height, width = images.shape
-        axes = [torch.arange(length, device=images.device) * (2 / length) - 1 for length in (height, width)]
+        axes = [
+            torch.arange(length, dtype=images.dtype, device=images.device) * (2 / length) - 1
+            for length in (height, width)
+        ]
         coordinates = torch.stack(torch.meshgrid(axes, indexing="ij")).expand(n, -1, -1, -1)
         given = torch.cat([images, coordinates, features[:, :, None, None].expand(-1, -1, height, width)], 1)
         state = given

@@ -13,21 +13,21 @@ def fft(images: Tensor, keep: Tensor, gain: Tensor) -> Tensor:
     """Zero the frequencies between `keep` and `1 - keep` of each axis, and multiply the others by `gain`."""
     channels, height, width = images.shape[1:]
     share = keep.numpy()[:, :channels, None].astype(float)
-    half = width // 2 + 1
-
-    def passband(frequencies: np.ndarray, length: int) -> Tensor:
-        return upload(
-            (frequencies < np.floor(length * share)) | (frequencies >= np.floor(length * (1 - share))), images
-        )
-
     # Keeping the real part of the result averages each frequency's factor with that of its negative.
     # Doing so beforehand lets a real transform, of half the cost, do the work.
-    rows, columns = np.arange(height), np.arange(half)
+    signs, half = np.array([1, -1])[:, None, None, None], width // 2 + 1
+
+    def passbands(count: int, length: int) -> np.ndarray:
+        frequencies = signs * np.arange(count) % length
+        return (frequencies < np.floor(length * share)) | (frequencies >= np.floor(length * (1 - share)))
+
+    rows, mirror_rows = upload(passbands(height, height)[..., None], images)
+    columns, mirror_columns = upload(passbands(half, width)[..., None, :] / 2, images)
     gains = upload(gain, images)[:, None]
-    opposite = gains.flip(2, 3).roll((1, 1), (2, 3))
-    response = gains[..., :half] * passband(rows, height)[..., None] * (passband(columns, width)[:, :, None] / 2)
-    opposite = opposite[..., :half] * passband(-rows % height, height)[..., None]
-    return filter_frequencies(images, response.addcmul_(opposite, passband(-columns % width, width)[:, :, None] / 2))
+    mirror_gains = torch.cat([gains[..., :1], gains[..., width - half + 1 :].flip(3)], 3)
+    mirror_gains = mirror_gains.index_select(2, upload(-np.arange(height) % height, images, torch.int64))
+    response = (gains[..., :half] * rows).mul_(columns).addcmul_(mirror_gains * mirror_rows, mirror_columns)
+    return filter_frequencies(images, response)
 
 
 def filter_frequencies(images: Tensor, response: Tensor) -> Tensor:

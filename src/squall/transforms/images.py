@@ -1,7 +1,5 @@
 """Turning the images that callers bring into the one form that the transforms work on."""
 
-from contextlib import AbstractContextManager, nullcontext
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -54,12 +52,6 @@ def chunk_length(images: Tensor) -> int:
     """How many images to transform at once: on a CPU, few enough for the intermediate values to stay in cache."""
     values = CACHED_VALUES * (torch.get_num_threads() if images.is_cpu else 64)
     return max(1, values // images.shape[1:].numel())
-
-
-def full_precision(images: Tensor) -> AbstractContextManager[object]:
-    """Suspend autocast, whose 8 bits of precision would change what a transform does."""
-    device = images.device.type
-    return torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
 
 
 def stack(images: list[Tensor]) -> Tensor:

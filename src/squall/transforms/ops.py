@@ -1,6 +1,7 @@
 """Tensor operations that several transforms share. None reads a value back from the device."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,13 @@ def by_case(function: Callable[..., Tensor], cases: Tensor, images: Tensor, *par
     return torch.cat(results).index_select(0, upload(order.argsort(), images, torch.int64))
 
 
+def full_precision(images: Tensor) -> AbstractContextManager[object]:
+    """Suspend autocast, whose 8 bits of precision would change what a transform does."""
+    device = images.device.type
+    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if active else nullcontext()
+
+
 def needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
@@ -60,7 +68,8 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = ctx.pull_back(grad)
+        with full_precision(grad):
+            grads = ctx.pull_back(grad)
         return (None, *grads) if isinstance(grads, tuple) else (None, grads)
 
 

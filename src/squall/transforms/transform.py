@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from squall.transforms.images import chunk_length, full_precision, prepare, stack
-from squall.transforms.ops import clip
+from squall.transforms.images import chunk_length, prepare, stack
+from squall.transforms.ops import clip, full_precision
 from squall.transforms.parameters import Bound, Parameter, Seed, Size, Uniform
 
 Params = dict[str, Tensor]
