@@ -18,7 +18,10 @@ from squall.borrowing import borrowed, caller, home, randomness
 from squall.checks import at_least, positive
 from squall.execution import batch_size
 from squall.seeding import fresh_seed, seeded
-from squall.threats import per_image
+from squall.threats import Linf, per_image, unit
+
+# The norm of each of Square's proposals under L2, in radii. The projection takes it from the rest of the image.
+HILL_SIZE = 0.25
 
 
 def coin_signs(*shape: int, like: Tensor) -> Tensor:
@@ -124,7 +127,7 @@ class Square(Attack):
 
     share: the first squares' part of the image. It halves on a schedule that scales with `steps`.
     A random model is held at one draw for a few queries, and the best point is then measured again on a new one, so
-    that no lucky loss stays in the way. Under L2 the squares are flat as well, where the original shapes them.
+    that no lucky loss stays in the way. Under L2 each square holds a smooth hill, simpler than the original's.
     """
 
     steps: int = 5000
@@ -141,7 +144,6 @@ class Square(Attack):
     def climb(self, task: Task) -> Tensor:
         query, seed = Query(task.model, task.aim(self.loss), self.draws), fresh_seed()
         count, channels, _, width = task.images.shape
-        level = float(task.threat.direction(torch.ones_like(task.images[:1])).max())
 
         def held(points: Tensor, labels: Tensor) -> Reading:
             with seeded(seed):
@@ -156,14 +158,14 @@ class Square(Attack):
                 seed = fresh_seed()
                 walk.memory["loss"].fill_(-torch.inf)
                 return best
-            return best if walk.step == walk.steps - 1 else self.repaint(best, walk, level)
+            return best if walk.step == walk.steps - 1 else self.repaint(best, walk)
 
-        stripes = task.threat.radius * level * coin_signs(count, channels, 1, width, like=task.images)
-        start = task.threat.project(task.images + stripes, task.images)
+        stripes = coin_signs(count, channels, 1, width, like=task.images).expand_as(task.images)
+        start = task.threat.project(task.images + task.threat.radius * task.threat.direction(stripes), task.images)
         memory = {"best": start, "loss": start.new_full((count,), -torch.inf)}
         return task.ascend(held if task.random else query, rule, self.steps, start, stop=True, memory=memory)
 
-    def repaint(self, best: Tensor, walk: Walk, level: float) -> Tensor:
+    def repaint(self, best: Tensor, walk: Walk) -> Tensor:
         """`best` with one square, at the same place in every image, pushed to a new corner of colour space."""
         count, channels, height, width = best.shape
         share = self.share / 2 ** bisect.bisect(self.HALVINGS, walk.progress)
@@ -171,9 +173,14 @@ class Square(Attack):
         top, left = (int(torch.randint(length - side + 1, ())) for length in (height, width))
         window = (..., slice(top, top + side), slice(left, left + side))
         signs = coin_signs(count, channels, 1, 1, like=best)
-        wasted = ((best[window] - walk.origin[window]) * signs >= 0).all((1, 2, 3), keepdim=True)
         proposal = best.clone()
-        proposal[window] += 2 * level * walk.threat.radius * torch.where(wasted, -signs, signs)
+        if isinstance(walk.threat, Linf):
+            wasted = ((best[window] - walk.origin[window]) * signs >= 0).all((1, 2, 3), keepdim=True)
+            proposal[window] += 2 * walk.threat.radius * torch.where(wasted, -signs, signs)
+        else:
+            hill = torch.hann_window(side + 2, periodic=False, dtype=best.dtype, device=best.device)[1:-1]
+            shape = hill[:, None] * hill * signs * torch.rand_like(signs)
+            proposal[window] += HILL_SIZE * walk.threat.radius * unit(shape)
         return proposal
 
 

@@ -35,7 +35,7 @@ class Backprop:
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
             loss = self.loss(logits, labels)
             gradient = input_gradient(loss, points)
-        return Reading(loss.detach(), gradient.nan_to_num(0.0, 0.0, 0.0), logits.detach())
+        return Reading(loss.detach(), gradient.contiguous().nan_to_num(0.0, 0.0, 0.0), logits.detach())
 
 
 class OfMeanLogits:

@@ -1,6 +1,6 @@
 """The audit's own attack. It spends its passes on steps rather than draws, and on the images that are still open."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,12 +10,14 @@ from squall.attacks.base import Attack
 from squall.attacks.gradients import Backprop
 from squall.attacks.rules import Momentum
 from squall.attacks.task import Task, merit, select
+from squall.checks import positive
 
 FIRST_STEPS = 10
 LOOK_DRAWS = 4
 MOST_RIVALS = 9
 # An image is settled when its lead is this many deviations from zero.
 SURE = 3
+LOW_COHERENCE = 0.3
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,17 @@ class Gust(Attack):
 
     steps: the budget, in steps an image on average. Settled images leave their share to the others.
     loss: replaces the margin in every round.
+    coherence: the share of one draw's squared gradient that is signal, if known. Where it is low, the first round is
+        longer and large gradients are compressed.
     """
 
     steps: int = 90
+    _: KW_ONLY
+    coherence: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        positive(coherence=self.coherence)
 
     def climb(self, task: Task) -> Tensor:
         campaign = Campaign(task, self)
@@ -69,7 +79,7 @@ class Campaign:
         """Take about `steps` more steps an image, or fewer if all are settled first."""
         goal = float(self.steps.sum()) + steps * len(self.steps)
         if not self.length:
-            self.length = min(steps, max(FIRST_STEPS, steps // 25))
+            self.length = min(steps, max(FIRST_STEPS, steps // 25, min(int(1 / self.gust.coherence), steps // 3)))
             # A few draws cannot show that a random model always errs, so there every image gets this round.
             self.refine(
                 torch.arange(len(self.lead), device=self.lead.device) if self.task.random else self.open, self.length
@@ -94,7 +104,9 @@ class Campaign:
         memory = {"velocity": self.velocity[rows]} if task.random else {}
         decay = max(0.8, 1 - 2.5 / (float(self.steps[rows].max()) + steps)) if task.random else 0.6
         source = Backprop(task.model, loss, self.gust.draws)
-        self.points[rows] = task.ascend(source, Momentum(decay), steps, self.points[rows], stop=True, memory=memory)
+        self.points[rows] = task.ascend(
+            source, self.momentum(decay), steps, self.points[rows], stop=True, memory=memory
+        )
         self.steps[rows] += steps
         if task.random:
             self.velocity[rows] = memory["velocity"]
@@ -102,6 +114,9 @@ class Campaign:
         gain, total = (lead - self.lead[rows]).clamp_min(0), (lead - self.clean_lead[rows]).clamp_min(0)
         self.hope[rows] = 2 * gain.clamp_min(gain.median()) + 0.2 * total
         self.lead[rows] = lead
+
+    def momentum(self, decay: float) -> Momentum:
+        return Momentum(decay, compress=self.gust.coherence < LOW_COHERENCE)
 
     def loss(self, rows: Tensor) -> losses.Loss:
         if self.gust.loss is not losses.margin:
@@ -132,7 +147,7 @@ class Campaign:
         task = replace(self.task.take(rows), observer=None)  # a trial is not the attack's progress
         source = Backprop(task.model, lambda logits, labels: losses.pick(logits, rivals) - losses.pick(logits, labels))
         memory: dict[str, Tensor] = {}
-        rule = Momentum(0.8 if task.random else 0.6)
+        rule = self.momentum(0.8 if task.random else 0.6)
         candidates = self.points[rows], task.ascend(source, rule, self.length, task.images, memory=memory)
         leads = task.leads(candidates, LOOK_DRAWS)
         merits = merit(leads)

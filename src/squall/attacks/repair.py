@@ -75,7 +75,7 @@ class StraightThrough(TorchFunctionMode):
             return first / args[1] if "div" in name else first
         if name in COMPARISONS:
             gap = COMPARISONS[name] * (first - args[1])
-            return torch.sigmoid(10 * gap / gap.detach().std().clamp_min(1e-6))
+            return torch.sigmoid(10 * gap / gap.detach().std(correction=0).clamp_min(1e-6))
         return None
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from squall.attacks.loop import Reading, Walk
-from squall.threats import per_image
+from squall.threats import Linf, per_image
 
 
 def cosine(progress: float) -> float:
@@ -50,13 +50,20 @@ class Steepest:
 
 @dataclass(frozen=True)
 class Momentum:
-    """Steps along a decaying sum of gradients, shrinking from `reach` radii to nothing. The sum averages draws."""
+    """Steps along a decaying sum of gradients, shrinking from `reach` radii to nothing. The sum averages draws.
+
+    compress: sum square roots, so that a few wild draws cannot drown the rest. Under L∞ only, as that needs signs alone.
+    """
 
     decay: float
     reach: float = 1.0
+    compress: bool = False
 
     def __call__(self, walk: Walk, reading: Reading) -> Tensor:
-        direction = walk.threat.direction(accumulate(walk, "velocity", reading.gradient, self.decay))
+        gradient = reading.gradient
+        if self.compress and isinstance(walk.threat, Linf):
+            gradient = gradient.abs().sqrt_().copysign_(gradient)
+        direction = walk.threat.direction(accumulate(walk, "velocity", gradient, self.decay))
         return walk.point + self.reach * cosine(walk.progress) * walk.threat.radius * direction
 
 
@@ -68,7 +75,8 @@ class Aggregated:
     momenta: int
 
     def __call__(self, walk: Walk, reading: Reading) -> Tensor:
-        limit = reading.gradient[0].numel() ** -0.5
+        # Under L2 the gradient's shape is the step, and clamping would flatten it.
+        limit = reading.gradient[0].numel() ** -0.5 if isinstance(walk.threat, Linf) else torch.inf
         gradient = reading.gradient.clamp(-limit, limit)
         sums = [accumulate(walk, f"velocity {b}", gradient, 1 - 10.0**-b) for b in range(self.momenta)]
         return walk.point + self.reach * walk.threat.radius * sum(map(walk.threat.direction, sums)) / self.momenta

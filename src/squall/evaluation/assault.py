@@ -83,10 +83,10 @@ class Assault:
 
     def campaign(self, task: Task) -> Tensor:
         """Gust, for longer where the gradient is noisy, and again while its last round still gains."""
-        effort, campaign = self.effort, Campaign(task, Gust())
+        effort, campaign = self.effort, Campaign(task, Gust(coherence=self.diagnosis.coherence))
         # Without draws to average, the other attacks of a portfolio make better use of the passes.
         spent = effort.steps // 8 if effort.portfolio and not task.random else effort.steps
-        spent = min(max(spent, int(WANTED_SIGNAL / max(self.diagnosis.coherence, 1e-6))), effort.most_steps)
+        spent = min(max(spent, int(WANTED_SIGNAL / self.diagnosis.coherence)), effort.most_steps)
         campaign.spend(spent)
         gain, extra = self.gain(campaign), torch.zeros_like(campaign.lead)
         while gain.mean() > effort.tolerance and 2 * spent <= effort.most_steps:
@@ -141,7 +141,9 @@ class Assault:
         return task.best([Square(queries // 2).run(task), spsa.run(task)], 2 * CHECK_DRAWS)
 
     def gust(self, task: Task, earnest: bool) -> Tensor:
-        return Gust(min(2 * self.effort.steps, 200) if earnest else CHECK_STEPS).run(task)
+        return Gust(
+            min(2 * self.effort.steps, 200) if earnest else CHECK_STEPS, coherence=self.diagnosis.coherence
+        ).run(task)
 
     def smoothed(self, task: Task, earnest: bool) -> Tensor:
         pixel = float(task.threat.eps * task.threat.direction(torch.ones_like(task.images[:1])).max())
@@ -195,8 +197,10 @@ class Assault:
             return reading.loss, (reading.gradient * offset).sum((1, 2, 3))
 
         slopes = [read((station + 0.5) / stations)[1] for station in range(stations)]
-        self.note("predicted gain", rows, torch.stack(slopes).mean(0))
-        self.note("actual gain", rows, read(1)[0] - read(0)[0])
+        gains = torch.stack([torch.stack(slopes).mean(0), read(1)[0] - read(0)[0]])
+        predicted, actual = gains.where(gains.isfinite().all(0), torch.nan)
+        self.note("predicted gain", rows, predicted)
+        self.note("actual gain", rows, actual)
 
     def portfolio(self) -> None:
         """Every other attack, on the images that are still open. Each image keeps its best."""

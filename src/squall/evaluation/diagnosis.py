@@ -1,5 +1,6 @@
 """A first look at the model, on a few images: is it random, where is its gradient, and how noisy is that?"""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -118,7 +119,8 @@ def kind_of_output(logits: Tensor) -> str:
 def attempt(job: Callable[[], Tensor]) -> Tensor | None:
     """The job's result, or None if a stranger's model fails on it, as it may in any way."""
     try:
-        return job()
+        with warnings.catch_warnings(action="ignore"):
+            return job()
     except Exception as error:
         if out_of_memory(error):
             raise
@@ -147,17 +149,21 @@ def find_views(task: Task, output: str, repair: bool) -> tuple[str, list[View]]:
     """The state of the model's own gradient, and the distinct views that give one, the best first."""
     few, seed = spread_over(task, 4), fresh_seed()
     views = list(INSIDES) if repair else [()]
+    tapped = [(*inside, "tap") for inside in INSIDES]
     if repair and changes_logits(few, seed):
-        tapped = [(*inside, "tap") for inside in INSIDES]
         views = [*tapped, *views] if output == "probabilities" else [(), *tapped, *views[1:]]
-    found = {view: attempt(partial(raw_gradient, repaired(task.model, view), few, seed)) for view in views}
-    own = found[()]
+
+    def gradient_of(view: View) -> Tensor | None:
+        return attempt(partial(raw_gradient, repaired(task.model, view), few, seed))
+
+    own = gradient_of(())
     state = (
         "missing" if own is None else "non-finite" if not own.isfinite().all() else "usable" if own.any() else "zero"
     )
 
     distinct: dict[View, Tensor] = {}
-    for view, gradient in found.items():
+    for view in dict.fromkeys([*views, *tapped] if repair and state != "usable" else views):
+        gradient = gradient_of(view) if view else own
         if gradient is not None and (gradient := gradient.nan_to_num(0.0, 0.0, 0.0)).any():
             flat = ~gradient.flatten(1).any(1)
             if not any(((cosines(gradient, other) > 0.99) | flat).all() for other in distinct.values()):
@@ -189,7 +195,7 @@ def coherence(task: Task, draws: int = 8) -> float:
         gradient = source(task.images, task.labels).gradient
         total, squares = total + gradient, squares + gradient.square().sum((1, 2, 3))
     shares = (total.square().sum((1, 2, 3)) - squares) / ((draws - 1) * squares)
-    return float(shares.nanmean().nan_to_num(1.0).clamp(0, 1))
+    return float(shares.nanmean().nan_to_num(1.0).clamp(1e-4, 1))
 
 
 def depends_on_batch(task: Task, draws: int = 6) -> bool:

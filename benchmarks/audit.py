@@ -1,0 +1,70 @@
+"""The audit beside AutoAttack and PGD with many draws, in time and in strength.
+
+python benchmarks/audit.py CIFAR10 [MODEL ...] [--thorough]
+
+Every attack's images are scored on the same 100 fresh draws. The audit's time includes its own scoring and checks.
+With --thorough the subjects also meet that effort and the AggMo attack at 1,000 steps of 10 draws, and a model that is
+not random meets AutoAttack `standard`.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import peers
+import torch
+from harness import publish, timed
+
+import squall
+from squall.borrowing import randomness
+from squall.models import open_model
+from squall.seeding import seeded
+
+OURS = [f"{Path(__file__).with_name('subjects.py')}:{name}" for name in ("jitter", "activation", "barrage")]
+
+
+def measure(spec: str, images: torch.Tensor, labels: torch.Tensor, eps: float, thorough: bool) -> list[dict]:
+    model, threat, trusted = open_model(spec).module.to(images.device), squall.Linf(eps), {}
+
+    def audit(effort: str) -> torch.Tensor:
+        result = squall.audit(model, images, labels, threat=threat, effort=effort)
+        trusted[f"squall {effort}"] = {"trusted": result.trusted, "findings": [f.name for f in result.findings]}
+        return result.adversarial
+
+    attacks = {"squall standard": partial(audit, "standard")}
+    attacks |= {"squall thorough": partial(audit, "thorough")} if thorough else {}
+    if randomness(model, images[:2]) == "fresh":
+        attacks["AutoAttack rand"] = partial(peers.autoattack, model, images, labels, eps, "rand")
+        attacks["EOTPGD 50 x 20"] = partial(peers.eot_pgd, model, images, labels, eps)
+        attacks |= (
+            {"AggMo 1000 x 10": partial(squall.attacks.AggMo(), model, images, labels, threat)} if thorough else {}
+        )
+    else:
+        attacks["AutoAttack standard"] = partial(peers.autoattack, model, images, labels, eps, "standard")
+    attacks["none"] = lambda: images
+
+    rows = []
+    for name, attack in attacks.items():
+        with seeded(0, name):
+            adversarial, seconds = timed(attack)
+        accuracy = squall.score(model, adversarial, labels, draws=100, seed=1).value
+        subject = Path(spec).name.removeprefix("subjects.py:").removesuffix(".py:load")
+        row = {"subject": subject, "images": len(images), "attack": name, "seconds": seconds, "accuracy": accuracy}
+        rows.append(row | trusted.get(name, {}))
+        print(rows[-1], flush=True)
+    return rows
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("models", nargs="*", default=OURS)
+    parser.add_argument("--images", type=int, default=128)
+    parser.add_argument("--thorough", action="store_true")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--name", default="audit", help="of the file in results/")
+    given = parser.parse_args()
+    images, labels = peers.sample(given.data, given.images, given.device)
+    publish(
+        given.name, [row for spec in given.models for row in measure(spec, images, labels, 8 / 255, given.thorough)]
+    )

@@ -1,0 +1,163 @@
+import csv
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from toys import linear
+
+import squall
+from squall import demo
+from squall.attacks import ATTACKS
+
+CLASSES = ["<script>alert(1)", "=1+1"]
+MODEL = f"""
+import torch
+from safetensors.torch import load_file
+
+class Net(torch.nn.Sequential):
+    classes = {CLASSES}
+
+    def forward(self, x):
+        return super().forward(x + 0.01 * torch.randn_like(x))
+
+def load():
+    net = Net(torch.nn.Flatten(), torch.nn.Linear(192, 2))
+    net.load_state_dict(load_file("net.safetensors"))
+    return net.eval()
+"""
+AUDIT = ("audit", "net.py:load", "data", "--eps", "2/255", "--effort", "quick")
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(MODEL)
+    model, images, labels = linear(shape=(3, 8, 8), count=24)
+    save_file(model.state_dict(), "net.safetensors")
+    for row, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (folder := tmp_path / "data" / CLASSES[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy()).save(folder / f"{row}.png")
+
+
+def test_an_audit_prints_its_verdict_and_keeps_names_as_text(squall_command, tmp_path):
+    status, out, _ = squall_command(*AUDIT, "--out", "run")
+    result = squall.Result.load("run")
+    assert status == 0
+    assert f"to {result.robust.value:.1%}" in out
+    assert "Plain PGD would claim" in out
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert "<script>" not in page
+    assert "<td>&lt;script&gt;alert(1)</td>" in page
+    rows = list(csv.DictReader((tmp_path / "run" / "per_image.csv").read_text().splitlines()))
+    assert {row["class"] for row in rows} == {CLASSES[0], "'=1+1"}
+    assert not any(cell.startswith("=") for row in rows for cell in row.values())
+
+    again = shlex.split(result.about["command"].replace("--out run", "--out again"))[1:]
+    assert json.loads(squall_command(*again, "--json")[1])["robust"] == result.to_json()["robust"]
+
+
+@pytest.mark.parametrize(("floor", "expected"), [("0.05", 0), ("0.99", 1), ("40", 2)])
+def test_the_gate(squall_command, floor, expected):
+    assert squall_command(*AUDIT, "--out", "run", "--fail-under", floor)[0] == expected
+
+
+def test_the_gate_fails_a_result_that_is_not_trusted(squall_command):
+    status, _, err = squall_command(
+        *AUDIT, "--out", "run", "--fail-under", "0", "--attack", "pgd:steps=1,step_size=1e-5"
+    )
+    assert (status, "not trusted" in err) == (1, True)
+
+
+@pytest.mark.parametrize("name", ATTACKS)
+def test_every_attack_is_reachable(squall_command, name):
+    attack = name + {"fgsm": "", "cw": ":steps=60,rounds=4"}.get(name, ":steps=40")
+    words = ("--norm", "l2", "--eps", "0.5", "--attack", attack, "--source", "net.py:load", "--limit", 8, "--json")
+    status, out, _ = squall_command(*AUDIT, "--out", "run", *words)
+    summary = json.loads(out)
+    assert status == 0
+    assert summary["settings"]["attacks"][0].lower().startswith(name)
+    assert summary["robust"]["value"] < summary["clean"]["value"] - 0.1
+
+
+def test_defences_can_be_added_swept_compared_and_diagnosed(squall_command, tmp_path):
+    assert squall_command(*AUDIT, "--out", "plain")[0] == 0
+    assert squall_command(*AUDIT, "--out", "bart", "--barrage", 1, "--ensemble", 2, "--gradient", "identity")[0] == 0
+    assert squall.Result.load("bart").clean.value < squall.Result.load("plain").clean.value
+    status, out, _ = squall_command("compare", "plain", "bart", "--out", "both")
+    assert (status, "plain" in out, "bart" in out) == (0, True, True)
+    assert 'href="./../plain/report.html"' in (tmp_path / "both" / "report.html").read_text()
+
+    status, out, _ = squall_command("sweep", *AUDIT[1:], "--over", "eps", "--values", "1/255,4/255", "--out", "sweep")
+    assert (status, "L∞ 4/255" in out) == (0, True)
+    status, out, _ = squall_command("gradients", *AUDIT[1:5], "--steps", 3, "--draws", 2, "--out", "gradients")
+    assert (status, "cosine" in out) == (0, True)
+
+
+def test_predict_preview_and_surrogates(squall_command, tmp_path):
+    files = sorted((tmp_path / "data" / "=1+1").iterdir())[:3]
+    status, out, _ = squall_command("predict", "net.py:load", *files, "--seed", 0)
+    assert status == 0
+    assert [line.split("\t")[:2] for line in out.splitlines()] == [[str(file), "=1+1"] for file in files]
+    assert squall_command("preview", files[0], "--out", "sheet.png")[0] == 0
+    assert Image.open("sheet.png").width > 500
+    assert squall_command("preview", files[0], "--out", files[0])[0] == 2
+    assert squall_command("surrogates", "data", "--steps", 1, "--out", "nets")[0] == 0
+    learned = ("--barrage", 1, "--gradient", "nets", "--no-repair", "--attack", "fgsm")
+    assert squall_command(*AUDIT, "--out", "run", *learned)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("--eps", "8"), "did you mean 8/255"),
+        (("--eps", "lots"), "is not a number"),
+        (("--norm", "l1"), "choose from linf, l2"),
+        (("--limit", "0"), "limit=0"),
+        (("--attack", "deepfool"), "choose from gust"),
+        (("--attack", "pgd:iterations=3"), "choose from steps"),
+        (("--attack", "transfer"), "--source"),
+        (("--size", "16"), "fails on images of shape"),
+        (("--device", "cuda:9"), "no device"),
+        (("--targeted",), "`target` column"),
+    ],
+)
+def test_a_mistake_is_one_message_and_leaves_no_folder(squall_command, tmp_path, words, message):
+    status, _, err = squall_command(*AUDIT, "--out", "run", *words)
+    assert (status, len(err.splitlines())) == (2, 1)
+    assert message in err
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_does_not_load_pytorch():
+    code = "import sys, squall.cli\ntry: squall.cli.main(['--help'])\nfinally: print('torch' in sys.modules)"
+    out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert ("audit" in out, out.split()[-1]) == (True, "False")
+
+
+def test_two_processes_share_an_audit_and_count_each_image_once(squall_command):
+    words = (*AUDIT, "--batch-size", "5", "--device", "cpu")
+    launcher = (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    )
+    subprocess.run([*launcher, "-m", "squall", *words, "--out", "shared"], check=True, capture_output=True, timeout=200)
+    squall_command(*words, "--out", "alone")
+    shared, alone = squall.Result.load("shared"), squall.Result.load("alone")
+    assert (len(shared.adversarial), shared.robust) == (24, alone.robust)
+    assert torch.equal(shared.adversarial, alone.adversarial)
+
+
+def test_the_demo_shows_that_adversarial_training_helps(tmp_path):
+    results = demo.run_demo(tmp_path / "demo", lambda done, total: None, epochs=4).results
+    assert min(results["cni"].robust.value, results["adversarial"].robust.value) > results["plain"].robust.value + 0.15
+    assert [results[name].random for name in demo.MODELS] == [False, False, True]
+    assert 'href="./cni/audit/report.html"' in (tmp_path / "demo" / "report.html").read_text()

@@ -1,0 +1,51 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from toys import inside
+
+from squall import L2, Linf
+from squall.seeding import seeded
+from squall.threats import unit
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from([Linf, L2]),
+    st.floats(0, 1),
+    st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 9), st.integers(1, 9)),
+    st.floats(1e-3, 1e3),
+    st.integers(0, 99),
+)
+def test_starts_and_projections_are_allowed_and_allowed_points_stay(kind, eps, shape, scale, seed):
+    threat = kind(eps)
+    with seeded(seed):
+        origin = (3 * torch.rand(shape) - 1).clamp(0, 1)
+        start, projected = threat.start(origin), threat.project(origin + scale * torch.randn(shape), origin)
+    assert inside(start, origin, threat)
+    assert inside(projected, origin, threat)
+    assert torch.allclose(threat.project(start, origin), start, atol=1e-5)
+
+
+def test_the_l2_projection_spends_no_budget_on_clipped_pixels():
+    origin = torch.tensor([1.0, 0.9, 0.2]).view(1, 1, 1, 3)
+    projected = L2(0.5).project(origin + 1, origin)
+    assert projected.flatten().tolist() == pytest.approx([1, 1, 0.2 + 0.24**0.5], abs=1e-5)
+
+
+def test_each_image_may_have_its_own_radius():
+    origin = torch.full((2, 1, 2, 2), 0.5)
+    for kind in (Linf, L2):
+        threat = kind(torch.tensor([0.1, 0.3]))
+        assert threat.distance(threat.project(origin + 1, origin) - origin).tolist() == pytest.approx([0.1, 0.3])
+
+
+def test_tiny_gradients_keep_their_direction():
+    assert unit(torch.tensor([3e-30, 4e-30]).view(1, 1, 1, 2)).flatten().tolist() == pytest.approx([0.6, 0.8])
+    assert not unit(torch.zeros(1, 1, 1, 2)).any()
+
+
+@pytest.mark.parametrize(("eps", "message"), [(8, "did you mean 8/255"), (-1, "at least 0"), (float("nan"), "finite")])
+def test_impossible_radii_are_refused(eps, message):
+    with pytest.raises(ValueError, match=message):
+        Linf(eps)
