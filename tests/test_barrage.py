@@ -12,6 +12,7 @@ from scipy import stats
 from transforms.oracle import photos
 
 from squall import Barrage, seeding, transforms
+from squall.defenses.barrage import Draw
 
 IMAGES = photos(32, 32, 0.02).repeat(4, 1, 1, 1)
 SIZE = (4, 4)
@@ -149,9 +150,12 @@ def test_deep_barrages_of_flat_images_stay_finite(dtype):
 def test_a_large_batch_gets_the_same_values_and_gradients():
     invert = transforms.Transform("invert", "negative", lambda images: 1 - images)
     images = torch.rand(5, 3, 600, 500, requires_grad=True)
-    results = Barrage(1, transforms=[invert])(images)
-    assert torch.equal(results, 1 - images)
-    assert torch.equal(torch.autograd.grad(results, images, images)[0], -images)
+    names = [["invert"] * times for times in (1, 0, 3, 2, 1)]
+    results = Barrage(transforms=[invert])(images, Draw((600, 500), names, {}))
+    signs = torch.tensor([-1.0, 1, -1, 1, -1]).view(5, 1, 1, 1)
+    torch.testing.assert_close(results, 0.5 + signs * (images - 0.5))
+    assert torch.equal(torch.autograd.grad(results, images, images)[0], signs * images)
+    assert torch.equal(invert.apply(images, {}), 1 - images)
 
 
 def test_bytes_are_scaled_and_slight_overshoots_clipped():

@@ -16,7 +16,7 @@ from squall import checks
 from squall import transforms as built_in
 from squall.nets.surrogate import Surrogates
 from squall.transforms import Params, Transform
-from squall.transforms.images import chunk_length, prepare, stack
+from squall.transforms.images import chunk_length, collect, prepare
 from squall.transforms.ops import full_precision, needs_gradient, straight_through, with_gradient
 from squall.transforms.parameters import Size, random
 from squall.transforms.transform import check_request
@@ -154,21 +154,26 @@ class Barrage(nn.Module):
             self._recorded.append(draw)
         if not draw.params:
             return work.to(dtype)
+        source = work.detach() if self.gradient == "identity" else work
         with full_precision(work):
-            if self.gradient == "identity":
-                return straight_through(self._run(work.detach(), draw), work).to(dtype)
-            return self._run(work, draw).to(dtype)
+            results = collect(self._run(source, draw), work)
+        return (straight_through(results, work) if self.gradient == "identity" else results).to(dtype)
 
-    def _run(self, images: Tensor, draw: Draw) -> Tensor:
+    def _run(self, images: Tensor, draw: Draw) -> Iterator[tuple[int, Tensor]]:
+        """Each image with its place in the batch, as soon as it is finished."""
         # Kept apart, the images move between batches without the whole batch being copied, forwards or backwards.
-        current = list(images.unbind())
+        current = dict(enumerate(images.unbind()))
+        steps_left = [len(sequence) for sequence in draw.names]
         for name, members, rows in _schedule(draw.names, chunk_length(images)):
             params = {key: torch.from_numpy(values.numpy()[rows]) for key, values in draw.params[name].items()}
             batch = torch.stack([current[i] for i in members]) if len(members) > 1 else current[members[0]][None]
             result = self._step(self.transforms[name], batch.contiguous(), params)
             for i, image in zip(members, result.unbind() if len(members) > 1 else [result.squeeze(0)], strict=True):
                 current[i] = image
-        return stack(current)
+                steps_left[i] -= 1
+                if not steps_left[i]:
+                    yield i, current.pop(i)
+        yield from current.items()
 
     def _step(self, transform: Transform, images: Tensor, params: Params) -> Tensor:
         if self.gradient != "learned" or self.surrogates is None or not needs_gradient(images):

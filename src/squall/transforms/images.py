@@ -1,5 +1,8 @@
 """Turning the images that callers bring into the one form that the transforms work on."""
 
+from collections.abc import Iterable
+from operator import itemgetter
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -54,9 +57,15 @@ def chunk_length(images: Tensor) -> int:
     return max(1, values // images.shape[1:].numel())
 
 
-def stack(images: list[Tensor]) -> Tensor:
-    """`torch.stack`. NumPy asks for huge memory pages, which makes a large batch several times as fast to write."""
-    if not images[0].is_cpu or len(images) * images[0].numel() < LARGE_BATCH_VALUES:
-        return torch.stack(images)
-    batch = torch.from_numpy(np.stack([image.detach().contiguous().numpy() for image in images]))
-    return with_gradient(batch, torch.unbind, *images)
+def collect(finished: Iterable[tuple[int, Tensor]], like: Tensor) -> Tensor:
+    """A batch shaped as `like`, from its images and their places in any order."""
+    if not like.is_cpu or like.numel() < LARGE_BATCH_VALUES:
+        return torch.stack([image for _, image in sorted(finished, key=itemgetter(0))])
+    # Fresh memory is slow to touch. NumPy asks for it in huge pages, and an image that is copied at once frees its own.
+    batch, tracked = torch.from_numpy(np.empty_like(like.detach().numpy())), {}
+    for place, image in finished:
+        batch[place] = image.detach()
+        if image.requires_grad:
+            tracked[place] = image
+    places = list(tracked)
+    return with_gradient(batch, lambda grad: tuple(grad[place] for place in places), *tracked.values())

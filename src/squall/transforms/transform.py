@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from squall.transforms.images import chunk_length, prepare, stack
+from squall.transforms.images import chunk_length, collect, prepare
 from squall.transforms.ops import clip, full_precision
 from squall.transforms.parameters import Bound, Parameter, Seed, Size, Uniform
 
@@ -49,11 +50,13 @@ class Transform:
             return work.to(dtype)
         length = chunk_length(work)
         with full_precision(work):
-            chunks = [
+            if len(work) <= length:
+                return self.run(work, params).to(dtype)
+            chunks = (
                 self.run(chunk, {key: values[i * length : (i + 1) * length] for key, values in params.items()})
                 for i, chunk in enumerate(work.split(length))
-            ]
-        return (stack([image for chunk in chunks for image in chunk]) if len(chunks) > 1 else chunks[0]).to(dtype)
+            )
+            return collect(enumerate(chain.from_iterable(chunks)), work).to(dtype)
 
     def run(self, images: Tensor, params: Params) -> Tensor:
         """`apply` for images and parameters that have been checked already."""

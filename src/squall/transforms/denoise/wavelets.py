@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from squall.transforms.color import YCBCR_FROM_RGB
+from squall.transforms.images import chunk_length
 from squall.transforms.ops import by_case, mix_channels, pick_ranks, sort_rows, upload
 
 HAAR = np.kron([[1, 1], [1, -1]], [[1, 1], [1, -1]]) / 2  # From a 2 x 2 block to its mean and three details, and back.
@@ -25,15 +26,21 @@ def wavelet(images: Tensor, ycbcr: Tensor, hard: Tensor, shifts: Tensor) -> Tens
 
 
 def _cycle_spin(shifts: int, images: Tensor, hard: Tensor) -> Tensor:
-    channels, height, width = images.shape[1:]
-    moves = list(product(range(shifts + 1), repeat=2))[1:]
-    copies = torch.cat([images, *(images.roll(move, (2, 3)) for move in moves)], 1) if moves else images
-    levels = max(min(height, width).bit_length() - 4, 1)
-    hard = upload(hard.repeat_interleave(copies.shape[1]), images)[:, None, None]
-    total, *others = _shrink(copies.flatten(0, 1), hard, levels).reshape(copies.shape).split(channels, 1)
-    for (down, across), other in zip(moves, others, strict=True):
-        total = total + other.roll((-down, -across), (2, 3))
-    return total / (1 + len(moves))
+    moves = list(product(range(shifts + 1), repeat=2))
+    levels = max(min(images.shape[2:]).bit_length() - 4, 1)
+    together, results = max(chunk_length(images) // len(images), 1), []
+    for group in (moves[first : first + together] for first in range(0, len(moves), together)):
+        copies = [_roll(images, down, across) for down, across in group]
+        planes = (torch.cat(copies, 1) if len(copies) > 1 else copies[0]).flatten(0, 1)
+        hardness = upload(hard.repeat_interleave(len(planes) // len(images)), images)[:, None, None]
+        shrunk = _shrink(planes, hardness, levels).unflatten(0, (len(images), len(group), -1)).unbind(1)
+        results += [_roll(part, -down, -across) for (down, across), part in zip(group, shrunk, strict=True)]
+    return sum(results[1:], results[0]) / len(moves)
+
+
+def _roll(images: Tensor, down: int, across: int) -> Tensor:
+    images = images.roll(down, 2) if down else images
+    return images.roll(across, 3) if across else images
 
 
 def _shrink(planes: Tensor, hard: Tensor, levels: int, variance: Tensor | None = None) -> Tensor:

@@ -85,6 +85,20 @@ def _add_product(total: np.ndarray, weights: np.ndarray, values: np.ndarray, n: 
 
 
 @helper
+def _add_weighted(sums: np.ndarray, weights: np.ndarray, image: np.ndarray, target: int, source: int, n: int) -> None:
+    a, x, mass = sums[0, target:], image[0, source:], sums[-1, target:]
+    if len(image) == 1:
+        for i in range(n):
+            w = weights[i]
+            a[i], mass[i] = a[i] + w * x[i], mass[i] + w
+    else:
+        b, c, y, z = sums[1, target:], sums[2, target:], image[1, source:], image[2, source:]
+        for i in range(n):
+            w = weights[i]
+            a[i], b[i], c[i], mass[i] = a[i] + w * x[i], b[i] + w * y[i], c[i] + w * z[i], mass[i] + w
+
+
+@helper
 def _pair(k: int, reach: int, length: int, layout: Layout) -> tuple[int, int, int]:
     """The start, offset and length of the `k`th run of pairs; a block goes through all its offsets before the next."""
     stride, first, _ = layout
@@ -110,13 +124,7 @@ def _add_image(
         start, offset, n = _pair(k, reach, image.shape[1], layout)
         if n > 0 and _weigh(work, image, start, offset, n, side, scale, layout):
             for target, source in ((start, start + offset), (start + offset, start)):
-                total, mass, values = sums[0, target:], sums[-1, target:], image[0, source:]
-                for i in range(n):
-                    weight = weights[i]
-                    total[i] += weight * values[i]
-                    mass[i] += weight
-                for c in range(1, len(image)):
-                    _add_product(sums[c, target:], weights, image[c, source:], n)
+                _add_weighted(sums, weights, image, target, source, n)
 
 
 @kernel
