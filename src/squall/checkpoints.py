@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
@@ -28,11 +28,12 @@ class Blueprint(BaseModel):
     width: PositiveInt
     shape: tuple[PositiveInt, PositiveInt, PositiveInt]  # of one image
     outputs: PositiveInt
-    noise: str = "none"
-    rank: int = 0
-    per_layer: bool = False
-    barrage: int = 0
-    exclude: tuple[str, ...] = ()
+    # No defaults: a key that has gone missing must not drop a defence.
+    noise: Literal["none", "weights", "activations", "both"]
+    rank: int
+    per_layer: bool
+    barrage: int
+    exclude: tuple[str, ...]
 
     def defend(self, net: nn.Module, example: Tensor) -> nn.Module:
         """`net` with the noise in it and the barrage in front of it."""

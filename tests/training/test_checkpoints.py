@@ -37,7 +37,8 @@ def test_damaged_and_foreign_checkpoints_are_refused(run):
     torch.save({}, folder / "model.safetensors")
     with pytest.raises(ValueError, match="no pickles"):
         squall.load(folder)
-    for change, message in [({"format": 2}, "upgrade Squall"), ({"model": config["model"] | {"width": "x"}}, "width")]:
+    del config["model"]["barrage"]
+    for change, message in [({"format": 2}, "upgrade Squall"), ({}, "model.barrage")]:
         (folder / "config.json").write_text(json.dumps(config | change))
         with pytest.raises(ValueError, match=message):
             squall.load(folder)

@@ -35,6 +35,7 @@ def test_a_file_extends_a_file_beside_it_and_overrides_win(tmp_path):
     ("text", "message"),
     [
         ("epoch = 3", r"'epoch' is unknown \(did you mean epochs"),
+        ("", "is empty"),
         ("epochs = 2.5", "epochs=2.5"),
         ("epochs = true", "epochs=True"),
         ("lr = nan", "lr=nan"),

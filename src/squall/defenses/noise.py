@@ -55,7 +55,7 @@ class Gaussian(nn.Module):
         noise = torch.randn_like(rows).mul_(scale) * self.diagonal
         if self.factor is not None:
             mixture = torch.randn_like(rows.new_empty(len(rows), len(self.factor)))
-            noise = noise + GAIN * mixture @ self.factor
+            noise.addmm_(mixture, self.factor, alpha=GAIN)  # in place, so autocast does not convert V on each call
         return tensors + noise.view(tensors.shape).to(tensors.dtype)
 
     @torch.no_grad()

@@ -11,16 +11,13 @@ from squall.nets.wide import WideResNet
 TIMM = "timm:"
 
 
-def build(name: str, *, classes: int | None, channels: int = 3, width: int = 16, pretrained: bool = False) -> nn.Module:
+def build(name: str, *, classes: int, channels: int = 3, width: int = 16) -> nn.Module:
     """A classifier of images in [0, 1]: "resnet20", "wrn-28-4", "wrn-34-10", other depths of these, or "timm:NAME".
 
-    `width` is that of the first layer of Squall's own networks. Only timm's have `pretrained` weights, and a head of
-    their own, which `classes=None` keeps.
+    Its weights are random. `channels` and `width`, that of the first layer, apply to Squall's own networks.
     """
     if name.startswith(TIMM):
-        return timm_classifier(name.removeprefix(TIMM), pretrained=pretrained, classes=classes).module
-    if classes is None:
-        raise ValueError(f"net={name!r} has no head of its own to keep; set head='new'")
+        return timm_classifier(name.removeprefix(TIMM), pretrained=False, classes=classes).module
     if match := re.fullmatch(r"resnet(\d+)", name):
         return ResNet(int(match[1]), classes=classes, channels=channels, width=width)
     if match := re.fullmatch(r"wrn-(\d+)-(\d+)", name):

@@ -49,10 +49,11 @@ class ConvNorm(nn.Module):
 class Block(nn.Module):
     """Two convolutions beside a shortcut without weights, which subsamples and pads the channels with zeros."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, gain: float) -> None:
         super().__init__()
         self.first = ConvNorm(inputs, outputs, stride)
         self.second = ConvNorm(outputs, outputs)
+        nn.init.constant_(self.second.norm.weight, gain)
         self.stride, self.added = stride, outputs - inputs
 
     def forward(self, x: Tensor) -> Tensor:
@@ -71,7 +72,9 @@ class ResNet(nn.Module):
             raise ValueError(f"depth={depth} is not that of a CIFAR ResNet; use 6n + 2, such as 8, 20 or 56")
         self.normalize = centring(channels)
         self.stem = ConvNorm(channels, width)
-        self.blocks = nn.Sequential(*(Block(*sizes) for sizes in stages(width, width, (depth - 2) // 6)))
+        count = (depth - 2) // 6
+        # A stage's blocks start by sharing one block's gain, or the loss spikes in the first steps of a deep network.
+        self.blocks = nn.Sequential(*(Block(*sizes, gain=1 / count) for sizes in stages(width, width, count)))
         self.head = nn.Linear(4 * width, classes)
 
     def forward(self, images: Tensor) -> Tensor:

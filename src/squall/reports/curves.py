@@ -72,6 +72,7 @@ def noise_plot(history: History, kept: int) -> Markup:
     depth = ScalarMappable(Normalize(1, max(2, len(layers))), "viridis")
     for layer, colour in zip(layers, depth.to_rgba(np.arange(1, len(layers) + 1)), strict=True):
         line(axes, [row["noise"][layer] for row in history], color=colour, linewidth=1)
+    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     drawing.colorbar(depth, ax=axes, label="Layer", ticks=MaxNLocator(integer=True))
     return svg(drawing)
 

@@ -142,6 +142,8 @@ def read_layers(source: str, beside: Path, seen: tuple[Path, ...]) -> tuple[dict
         own = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise ValueError(f"recipe {path} is not valid TOML in UTF-8: {error}") from None
+    if not own:
+        raise ValueError(f'recipe {path} is empty; start it with a line such as extends = "cni-w-resnet20"')
     parent, own_short = own.pop("extends", ""), own.pop("short", {})
     if not isinstance(parent, str) or not isinstance(own_short, dict):
         raise ValueError(f"recipe {path}: `extends` must be one recipe's name, and `short` a table")
