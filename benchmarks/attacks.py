@@ -30,7 +30,7 @@ def contests(images: torch.Tensor, labels: torch.Tensor) -> dict:
     boxed = foolbox.PyTorchModel(model, (0, 1), device=images.device)
     art = partial(partial, peers.art, model=model, images=images, labels=labels)
 
-    def ours(attack: attacks.Attack, subject: torch.nn.Module = model, threat: object = squall.Linf(EPS)) -> partial:  # noqa: B008
+    def ours(attack: attacks.Attack, subject: torch.nn.Module = model, threat: object = squall.Linf(EPS)) -> partial:
         return partial(attack, subject, images, labels, threat)
 
     def torchs(name: str, subject: torch.nn.Module = model, **settings: object) -> partial:
@@ -43,6 +43,7 @@ def contests(images: torch.Tensor, labels: torch.Tensor) -> dict:
         return lambda: attack.nearest(model, images, labels)[0]
 
     pgd = {"eps": EPS, "eps_step": EPS / 4, "max_iter": 40, "num_random_init": 1}
+    apgd = {"eps": EPS, "eps_step": 2 * EPS, "max_iter": 100, "nb_random_init": 1, "loss_type": "cross_entropy"}
     return {
         "FGSM": (model, {
             "squall": ours(attacks.FGSM()),
@@ -67,7 +68,7 @@ def contests(images: torch.Tensor, labels: torch.Tensor) -> dict:
         "APGD 100": (model, {
             "squall": ours(attacks.APGD(100)),
             "torchattacks": torchs("APGD", eps=EPS, steps=100),
-            "ART": art("AutoProjectedGradientDescent", eps=EPS, eps_step=2 * EPS, max_iter=100, nb_random_init=1, loss_type="cross_entropy"),
+            "ART": art("AutoProjectedGradientDescent", **apgd),
         }),
         "C&W 5 x 100": (model, {
             "squall": nearest(attacks.CW(100, rounds=5, weight=0.1)),

@@ -24,11 +24,11 @@ import squall
 from squall.data import open_data
 from squall.nets.resnet import ConvNorm
 from squall.seeding import seeded
+from squall.team import Team, pick_device
 from squall.training.feed import augment, split
 from squall.training.job import prepare
 from squall.training.optimizers import learning_rate, make_optimizer
 from squall.training.recipe import Recipe, read_recipe
-from squall.training.team import Team, pick_device
 from squall.training.trainer import Trainer
 
 

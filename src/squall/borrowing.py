@@ -4,11 +4,14 @@ import itertools
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.overrides import TorchFunctionMode
 
+from squall.memory import out_of_memory
 from squall.seeding import Generator, adopting, fingerprint, fresh_seed, preserved, seeded
 
 Model = Callable[[Tensor], Tensor]
@@ -63,6 +66,8 @@ def caller(model: Model, dtype: torch.dtype) -> Model:
         logits = model(images.to(dtype, copy=True))
         if not isinstance(logits, Tensor):
             raise ValueError(f"the model returns a {type(logits).__name__}; wrap it to return the logits alone")
+        if logits.ndim == len(images) == 1:  # a bare `squeeze` in the model takes a batch of one with it
+            logits = logits[None]
         if logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
             raise ValueError(
                 f"the model returns shape {tuple(logits.shape)} for {len(images)} images; "
@@ -83,12 +88,6 @@ def isolated(model: Model) -> Model:
     return call
 
 
-def out_of_memory(error: Exception) -> bool:
-    """Only CUDA has an exception of its own for this."""
-    in_words = any(words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory"))
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and in_words)
-
-
 @torch.no_grad()
 def first_call(model: Model, images: Tensor) -> Tensor:
     """The model's logits, with a failure put in words."""
@@ -103,6 +102,18 @@ def first_call(model: Model, images: Tensor) -> Tensor:
         ) from error
 
 
+class Sampling(TorchFunctionMode):
+    """Notes whether torch draws at all, which shows a generator that the model seeds and then hides or restores."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= getattr(func, "__name__", "").startswith(
+            ("rand", "normal_", "uniform_", "bernoulli", "multinomial")
+        )
+        return func(*args, **(kwargs or {}))
+
+
 @torch.no_grad()
 def randomness(model: Model, images: Tensor, calls: int = 3) -> str:
     """`"fresh"` if calls differ, `"frozen"` if the model resets a generator so that they do not, or `"none"`.
@@ -111,9 +122,10 @@ def randomness(model: Model, images: Tensor, calls: int = 3) -> str:
     """
     with seeded(fresh_seed()):
         before = fingerprint()
-        first = first_call(model, images)
+        with Sampling() as sampling:
+            first = first_call(model, images)
         after = fingerprint()
         for _ in range(calls - 1):
             if not torch.allclose(model(images), first, rtol=1e-5, atol=1e-7, equal_nan=True) or fingerprint() != after:
                 return "fresh"
-    return "none" if before == after else "frozen"
+    return "none" if before == after and not sampling.seen else "frozen"

@@ -33,18 +33,12 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
-def batch_size(images: Tensor) -> int:
-    """How many images of this size keep their device busy within modest memory."""
-    pixels = 1 << (17 if images.device.type == "cpu" else 21)
-    return min(max(pixels // (images.shape[-2] * images.shape[-1]), 8), 1024)
-
-
 class PooledNoise(TorchFunctionMode):
     """Serves Gaussian noise, uniform noise and dropout as windows, at random places, into pools drawn in advance.
 
     Each draw has the right distribution, but two may overlap, which an attacker can afford and a scorer cannot. In
-    return a draw costs a copy, where a CPU takes ten times as long as usual to fill a channels-last tensor, and one
-    seed gives the same noise in any precision and layout, so that a twin can be checked against its model.
+    return a draw costs only a copy, and one seed gives the same noise in any precision and layout, so that a twin can
+    be checked against its model.
     """
 
     SPARE = 1 << 20
@@ -77,6 +71,20 @@ class PooledNoise(TorchFunctionMode):
             return noise.view(like.shape)
         noise = noise.view(like.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
         return noise.contiguous() if like.is_contiguous() else noise
+
+
+class DenseNoise(TorchFunctionMode):
+    """Fills channels-last tensors with noise in the order of their memory, which a CPU does ten times as fast."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            func in (torch.randn_like, torch.rand_like)
+            and not kwargs
+            and args[0].ndim == 4
+            and not args[0].is_contiguous()
+        ):
+            return func(args[0].permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return func(*args, **(kwargs or {}))
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
@@ -123,7 +131,7 @@ def fold(conv: Any, norm: Any) -> None:
     norm.forward = lambda x: x
 
 
-def tuned(model: nn.Module, plan: Plan, example: Tensor, noise: PooledNoise | None = None) -> Model:
+def tuned(model: nn.Module, plan: Plan, example: Tensor, noise: TorchFunctionMode | None = None) -> Model:
     """The model's twin under `plan`. It may differ from the model, so check its gradient before relying on it."""
     twin: Any = model
     if plan.fold:

@@ -93,7 +93,7 @@ def plurality(predictions: Array, labels: Array) -> Floats:
     """For each image, 1 if its label is predicted most often, a fair share of 1 in a tie, and else 0."""
     ordered = np.sort(predictions, 1)
     place = np.arange(ordered.shape[1])
-    starts = np.maximum.accumulate(np.where(np.diff(ordered, prepend=ordered[:, :1]) != 0, place, 0), 1)  # type: ignore[type-var]
+    starts = np.maximum.accumulate(np.where(np.diff(ordered, prepend=ordered[:, :1]) != 0, place, 0), 1)
     runs = place - starts + 1
     winners = runs == runs.max(1, keepdims=True)
     return (winners & (ordered == labels[:, None])).sum(1) / winners.sum(1)

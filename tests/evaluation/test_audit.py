@@ -222,3 +222,20 @@ def test_a_gpu_agrees_with_the_cpu(digit_net, some_digits):
     defended = nn.Sequential(squall.Barrage(1), squall.inject_noise(digit_net)).eval()
     here, there = (squall.audit(defended.to(device), *some_digits, threat=Linf(0.1)) for device in ("cpu", "cuda"))
     assert here.robust.low < there.robust.value < here.robust.high
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "pack",
+    [
+        torch.jit.script,
+        nn.DataParallel,
+        lambda model: torch.compile(model, backend="eager"),
+        lambda model: Wrapped(lambda x: model(x).squeeze(), model),
+    ],
+    ids=["scripted", "parallel", "compiled", "squeezed"],
+)
+def test_a_packaged_model_gives_the_same_result(pack):
+    model, images, labels = linear()
+    result = squall.audit(pack(model), images, labels, threat=THREAT)
+    assert (result.robust, result.findings) == (squall.audit(model, images, labels, threat=THREAT).robust, [])

@@ -161,3 +161,16 @@ def test_wrong_labels_or_normalisation_are_pointed_out(digit_net, some_digits):
     (finding,) = squall.audit(digit_net, images, labels.roll(1), threat=Linf(0.3), effort="quick").findings
     assert finding.name == "near_chance"
     assert "normalisation" in finding.message
+
+
+def test_a_replayed_draw_that_differs_by_row_is_attacked_in_place():
+    model, images, labels = linear(count=100)
+
+    def shifted(x):
+        return x + 0.1 * torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+
+    result = squall.audit(Wrapped(lambda x: model(shifted(x)), model), images, labels, threat=THREAT)
+    assert names(result) == {"frozen_randomness"}
+    assert result.robust.value == pytest.approx(
+        float((best_margin(model, shifted(images), labels, THREAT) < 0).float().mean())
+    )

@@ -225,3 +225,17 @@ def test_a_mistake_is_named_before_the_folder_is_claimed(change, message, net, f
     with pytest.raises(ValueError, match=message):
         squall.train(*arguments, out=tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_running_out_of_memory_halves_the_batch_and_learns_the_same():
+    class Cramped(nn.Sequential):
+        def forward(self, images):
+            if len(images) > self.room:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return super().forward(images)
+
+    model, weights = Cramped(nn.Flatten(), nn.Linear(64, 10)), []
+    for model.room in (128, 40):
+        weights.append(squall.train(model, squall.data.digits("train"), objective="clean", epochs=1)[1].weight)
+    assert torch.allclose(*weights, atol=1e-5)
+    assert not torch.allclose(weights[0], model[1].weight, atol=1e-2)

@@ -12,11 +12,11 @@ from torch import nn
 import squall
 from squall.attacks import PGD
 from squall.execution import Plan
+from squall.team import Team
 from squall.training.feed import Batch
 from squall.training.learner import Learner
 from squall.training.objectives import OBJECTIVES
 from squall.training.recipe import read_recipe
-from squall.training.team import Team
 
 EPS = 0.05
 MARGINS = [0.3, 0.1, -0.2]  # in favour of each image's label

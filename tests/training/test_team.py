@@ -13,8 +13,8 @@ from torch import nn
 
 import squall
 from squall import files
+from squall.team import assemble
 from squall.training.folder import Folder
-from squall.training.team import assemble
 
 PLAIN = {"objective": "clean", "shift": 0, "flip": False, "epochs": 2, "batch_size": 32, "device": "cpu"}
 

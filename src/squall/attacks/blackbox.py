@@ -16,7 +16,7 @@ from squall.attacks.rules import adam, from_tanh, to_tanh
 from squall.attacks.task import Task
 from squall.borrowing import borrowed, caller, home, randomness
 from squall.checks import at_least, positive
-from squall.execution import batch_size
+from squall.memory import batch_size
 from squall.seeding import fresh_seed, seeded
 from squall.threats import Linf, per_image, unit
 

@@ -171,7 +171,7 @@ def bypassed(model: Model) -> Model:
         return stand_in(out, x.relu() if x.min() < 0 <= out.min() else x) if x.requires_grad else None
 
     def call(images: Tensor) -> Tensor:
-        with register_module_forward_hook(bypass):
+        with register_module_forward_hook(bypass):  # type: ignore[arg-type]
             return model(images)
 
     return call

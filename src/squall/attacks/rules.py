@@ -52,7 +52,7 @@ class Steepest:
 class Momentum:
     """Steps along a decaying sum of gradients, shrinking from `reach` radii to nothing. The sum averages draws.
 
-    compress: sum square roots, so that a few wild draws cannot drown the rest. Under L∞ only, as that needs signs alone.
+    compress: sum square roots, so that a few wild draws cannot drown the rest. Only L∞ allows it.
     """
 
     decay: float

@@ -91,7 +91,7 @@ class Task:
         """
         record = Record(self, stop)
         keep_best &= not self.random
-        watchers = (*self.watchers, record) if keep_best else self.watchers
+        watchers: tuple[Watcher, ...] = (*self.watchers, record) if keep_best else self.watchers
         last = ascend(
             source, rule, self.threat, self.images, self.labels,
             steps=steps, start=start, watchers=watchers, memory=memory,

@@ -13,8 +13,9 @@ from squall import losses
 from squall.attacks.gradients import Backprop
 from squall.attacks.loop import Reading
 from squall.attacks.task import Task
-from squall.borrowing import Model, caller, home, out_of_memory
+from squall.borrowing import Model, caller, home
 from squall.execution import Plan, PooledNoise, has_fast_bfloat16, tuned
+from squall.memory import out_of_memory
 from squall.seeding import seeded
 from squall.threats import cosines
 

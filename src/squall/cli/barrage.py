@@ -39,8 +39,8 @@ def surrogates(
 ) -> None:
     """Train the networks that imitate the transforms, as BaRT's attack did. `audit --gradient OUT` uses them."""
     from squall.data import Resize, open_data
+    from squall.team import pick_device
     from squall.training.surrogates import train_surrogates
-    from squall.training.team import pick_device
 
     def show(name: str, errors: dict[str, float]) -> None:
         print(f"{name:16} mean squared error {errors['error']:.5f} (the identity's: {errors['identity_error']:.5f})")

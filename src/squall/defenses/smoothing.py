@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from squall.borrowing import borrowed, home, randomness
 from squall.checks import as_images, at_least, positive
-from squall.execution import batch_size
+from squall.memory import batch_size
 
 ABSTAIN = -1
 

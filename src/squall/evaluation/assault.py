@@ -17,7 +17,7 @@ from squall.attacks.task import Task, select, softened
 from squall.borrowing import Model
 from squall.evaluation.diagnosis import Diagnosis, View
 from squall.evaluation.efforts import Effort
-from squall.execution import batch_size
+from squall.memory import batch_size
 from squall.seeding import fresh_seed, seeded
 
 PLAIN_PGD = PGD(steps=10)
@@ -51,13 +51,17 @@ class Assault:
         if self.diagnosis.gradient != "missing":
             self.plain = PLAIN_PGD.run(replace(self.judge, model=self.twin))
         watched = replace(self.task if self.diagnosis.views else self.blind(self.task), observer=observer)
+        if self.diagnosis.positional:
+            # Gust and the checks set images aside, which would move the others to rows with other answers.
+            attacks = attacks or [APGD(min(self.effort.steps, 200) // 2, restarts=2, loss=losses.margin)]
         if attacks:
             self.points = self.judge.best([self.named(attack, watched) for attack in attacks], self.effort.choice_draws)
         else:
             self.points = self.campaign(watched) if self.diagnosis.views else self.judge.images
             self.unstick()
             self.points = self.judge.best([self.points, self.plain], self.effort.choice_draws)
-        self.check(own=not attacks)
+        if not self.diagnosis.positional:
+            self.check(own=not attacks)
         if self.effort.portfolio and not attacks:
             self.portfolio()
 
@@ -93,8 +97,9 @@ class Assault:
             campaign.spend(spent)
             gain, spent = self.gain(campaign), 2 * spent
             extra += gain
-        for name, values in {"steps": campaign.steps, "last gain": gain, "extra gain": extra, "budget": spent}.items():
+        for name, values in {"steps": campaign.steps, "last gain": gain, "extra gain": extra}.items():
             self.note(name, slice(None), values)
+        self.note("budget", slice(None), spent)
         return campaign.points
 
     def gain(self, campaign: Campaign) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import squall
-from squall import execution, files
+from squall import files, memory
 from squall.attacks import Attack
 from squall.borrowing import borrowed, caller, first_call, home
 from squall.checks import at_least, one_of
@@ -24,11 +24,10 @@ from squall.evaluation.efforts import EFFORTS
 from squall.evaluation.findings import find
 from squall.evaluation.outcomes import Outcomes
 from squall.evaluation.result import SUMMARY, WRITES, Result
-from squall.evaluation.scoring import Pieces
 from squall.evaluation.store import Store
 from squall.seeding import seeded
+from squall.team import Team
 from squall.threats import Threat, check_threat
-from squall.training.team import Team
 
 UNFINISHED = "unfinished"
 
@@ -68,7 +67,7 @@ def audit(
 
     The model runs on its own device and comes back untouched. Every draw follows from `seed`.
     """
-    attacks = list(attack) if isinstance(attack, list | tuple) else [attack]
+    attacks = list(attack) if isinstance(attack, Sequence) and not isinstance(attack, str) else [attack]
     check_arguments(threat, effort, seed, attacks, batch_size)
     team, folder = team or Team(torch.device("cpu")), None if out is None else Path(out).expanduser()
     if team.size > 1 and folder is None:
@@ -81,7 +80,7 @@ def audit(
         example = next(batches.chunks(1)).images
         device, dtype = home(model, example)
         call, example = caller(model, dtype), example.to(device, copy=True)
-        digest, size = identity.model_digest(model), batch_size or execution.batch_size(example)
+        digest, size = identity.model_digest(model), batch_size or memory.batch_size(example)
         with seeded(seed, "probe"):
             classes = first_call(call, example).shape[1]
         count, data, aims = identity.survey(batches, size, classes, targeted)
@@ -100,7 +99,7 @@ def audit(
             "png": png,
             "batch_size": size,
         }
-        pieces = Pieces(size)
+        pieces = memory.Pieces(size)
 
         def first_look() -> Diagnosis:
             chunk, passes = (

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from squall.attacks import Attack
 from squall.attacks.task import Task
-from squall.borrowing import Model, home, isolated
+from squall.borrowing import Model, caller, home, isolated
 from squall.data import Chunk
 from squall.evaluation import cost
 from squall.evaluation.assault import Assault
@@ -18,7 +18,7 @@ from squall.evaluation.diagnosis import Diagnosis, spread_over
 from squall.evaluation.efforts import Effort
 from squall.evaluation.outcomes import EVIDENCE
 from squall.evaluation.progress import Trail
-from squall.evaluation.scoring import scorer, tally
+from squall.evaluation.scoring import in_halves, tally
 from squall.seeding import seeded
 from squall.threats import Threat, per_image
 
@@ -31,10 +31,10 @@ DUST = 1e-5
 
 def task_of(model: nn.Module, chunk: Chunk, rows: slice, threat: Threat, targeted: bool) -> Task:
     """These rows of the chunk, on the model's device, against the model itself."""
-    device = home(model, chunk.images)[0]
+    device, dtype = home(model, chunk.images)
     aims = chunk.targets if targeted and chunk.targets is not None else chunk.labels
     images, aims = chunk.images[rows].to(device, copy=True), aims[rows].to(device, copy=True)
-    return Task(scorer(model, images), images, aims, threat, targeted)
+    return Task(caller(model, dtype), images, aims, threat, targeted)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Auditor:
     def examine(self, chunk: Chunk, rows: slice, room: int) -> dict[str, Tensor]:
         """The arrays of `Outcomes` for these rows, with their `adversarial` images and what else a report shows."""
         task = task_of(self.model, chunk, rows, self.threat, self.targeted)
-        judge = replace(task, model=self.guarded(task.model), random=self.diagnosis.random, room=room)
+        own = in_halves(task.model) if self.diagnosis.random else self.guarded(task.model)
+        judge = replace(task, model=own, random=self.diagnosis.random, room=room)
         labels, place, draws = chunk.labels[rows], chunk.start + rows.start, self.effort.draws
 
         def score(name: str, points: Tensor, draws: int) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """A first look at the model, on a few images: is it random, where is its gradient, and how noisy is that?"""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -8,7 +9,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from squall import losses
 from squall.attacks.gradients import Backprop, input_gradient
@@ -16,9 +16,10 @@ from squall.attacks.repair import repaired
 from squall.attacks.rules import Momentum
 from squall.attacks.task import Task
 from squall.attacks.twin import Twin, choose_twin
-from squall.borrowing import Model, isolated, out_of_memory, randomness
+from squall.borrowing import Model, isolated, randomness
 from squall.evaluation.scoring import PROBE_CALLS
 from squall.execution import Plan
+from squall.memory import out_of_memory
 from squall.seeding import fresh_seed, seeded
 from squall.threats import cosines
 
@@ -47,6 +48,7 @@ class Diagnosis:
     gradient: the model's own is "usable", "zero", "non-finite" or "missing" (the backward pass fails).
     views: the ways to a gradient that differ from one another, the best first. Empty if there is none.
     coherence: the share of one draw's squared gradient that other draws have too.
+    positional: the model is not random, yet an image's answer changes with its row, as under a replayed draw.
     """
 
     randomness: str
@@ -55,6 +57,7 @@ class Diagnosis:
     views: tuple[View, ...]
     coherence: float
     batch_dependent: bool
+    positional: bool
     twin: Twin
 
     @property
@@ -67,21 +70,17 @@ class Diagnosis:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         twin = Twin(**stored["twin"] | {"plan": Plan(**stored["twin"]["plan"])})
-        return cls(**stored | {"views": tuple(map(tuple, stored["views"])), "twin": twin})
+        return replace(cls(**stored), views=tuple(map(tuple, stored["views"])), twin=twin)
 
 
 def in_train_mode(model: nn.Module) -> bool:
-    """Whether a layer is in train mode that may act on it. Containers are often left so around a model in eval mode."""
-    known = (_NormBase, nn.modules.dropout._DropoutNd, nn.RReLU)
-    leaves = [module for module in model.modules() if next(module.parameters(recurse=False), None) is not None]
-    flagged = any(module.training and isinstance(module, known) for module in model.modules())
-    return flagged or (model.training and all(module.training for module in leaves) and reads_mode(model))
+    """Whether a module that acts on its mode is in train mode. Mere containers are often left so, and do not count."""
 
+    def acts_on_mode(module: nn.Module) -> bool:
+        code = getattr(inspect.getattr_static(type(module), "forward"), "__code__", None)
+        return code is not None and "training" in code.co_names
 
-def reads_mode(model: nn.Module) -> bool:
-    """Whether some module's own `forward` looks at `self.training`."""
-    codes = (getattr(type(module).forward, "__code__", None) for module in model.modules())
-    return any(code is not None and "training" in code.co_names for code in codes)
+    return any(module.training and acts_on_mode(module) for module in model.modules())
 
 
 def diagnose(model: nn.Module, task: Task, passes: int, *, repair: bool, exact: bool) -> Diagnosis:
@@ -97,7 +96,7 @@ def diagnose(model: nn.Module, task: Task, passes: int, *, repair: bool, exact: 
         exact = (exact and not task.random) or not views
         twin = choose_twin(model, task, passes, exact=exact, view=view, compilable=views == [()])
     shared = coherence(replace(task, model=repaired(task.model, views[0]))) if views and task.random else 1.0
-    return Diagnosis(kind, output, gradient, tuple(views), shared, depends_on_batch(task), twin)
+    return Diagnosis(kind, output, gradient, tuple(views), shared, depends_on_batch(task), depends_on_row(task), twin)
 
 
 def spread_over(task: Task, count: int) -> Task:
@@ -196,6 +195,13 @@ def coherence(task: Task, draws: int = 8) -> float:
         total, squares = total + gradient, squares + gradient.square().sum((1, 2, 3))
     shares = (total.square().sum((1, 2, 3)) - squares) / ((draws - 1) * squares)
     return float(shares.nanmean().nan_to_num(1.0).clamp(1e-4, 1))
+
+
+def depends_on_row(task: Task) -> bool:
+    if task.random:
+        return False
+    first, second = task.answers(task.images[:1].repeat(2, 1, 1, 1), 1)[0]
+    return bool((first - second).abs().max() > 1e-2 * first.std())
 
 
 def depends_on_batch(task: Task, draws: int = 6) -> bool:

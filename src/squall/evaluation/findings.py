@@ -78,8 +78,8 @@ def about_the_model(diagnosis: Diagnosis, train_mode: bool) -> Iterator[Finding]
     if not diagnosis.views:
         yield Finding(
             "no_gradient",
-            f"The model's gradient is {GRADIENTS[diagnosis.gradient]} and no repair gave one, so only black-box attacks "
-            f"could work, which are weaker. {OWN_ATTACK}, or give a similar model as the source for transfer.",
+            f"The model's gradient is {GRADIENTS[diagnosis.gradient]} and no repair gave one, so only black-box "
+            f"attacks could work, which are weaker. {OWN_ATTACK}, or give a similar model to transfer from.",
             doubt=True,
         )
     elif view := diagnosis.views[0]:
@@ -111,8 +111,8 @@ def about_the_answers(outcomes: Outcomes, classes: int) -> Iterator[Finding]:
     if labels.min() >= 1 and len(labels) >= 4 and shifted > max(2 * accuracy, 0.3):
         yield Finding(
             "labels_from_one",
-            f"Clean accuracy is {accuracy:.1%}, and would be {shifted:.1%} if each label were one less. The labels seem "
-            "to be counted from 1: subtract 1, and audit again.",
+            f"Clean accuracy is {accuracy:.1%}, and would be {shifted:.1%} if each label were one less. The labels "
+            "seem to be counted from 1: subtract 1, and audit again.",
         )
     if len(labels) >= 8 and accuracy < 0.1 + 0.9 / classes:
         yield Finding(

@@ -12,7 +12,7 @@ from squall.attacks import PGD
 from squall.attacks.loop import Reading
 from squall.checks import at_least
 from squall.data import Batches
-from squall.execution import batch_size
+from squall.memory import batch_size
 from squall.seeding import derive, seeded
 from squall.threats import Threat, cosines, lengths
 

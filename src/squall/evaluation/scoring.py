@@ -1,24 +1,21 @@
 """The scorer: the user's own model, in its own precision, on draws that nothing else has seen."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from squall import stats
-from squall.borrowing import Model, borrowed, caller, first_call, home, out_of_memory, randomness
+from squall.borrowing import Model, borrowed, caller, first_call, home, randomness
 from squall.checks import as_images, at_least, check_classes
 from squall.data import Batches
-from squall.execution import batch_size
+from squall.memory import Pieces, batch_size
 from squall.seeding import fingerprint, seeded
 
 NO_ANSWER = -1
 TOP = 5
 PROBE_CALLS = 16
-
-T = TypeVar("T")
 
 
 def score(model: nn.Module, images: Any, labels: Any = None, *, draws: int = 32, seed: int = 0) -> stats.Estimate:
@@ -32,11 +29,12 @@ def score(model: nn.Module, images: Any, labels: Any = None, *, draws: int = 32,
     with borrowed(model), seeded(seed, "data"):
         batches = Batches(images, labels)
         example = next(batches.chunks(2)).images
-        example = example.to(device := home(model, example)[0])
-        call = scorer(model, example)
+        device, dtype = home(model, example)
+        call, example = caller(model, dtype), example.to(device)
         with seeded(seed, "probe"):
             classes = first_call(call, example).shape[1]
             random = randomness(call, example, PROBE_CALLS) == "fresh"
+        call = in_halves(call) if random else call
         size, hits = batch_size(example), []
         pieces = Pieces(size)
         for chunk in batches.chunks(size):
@@ -51,11 +49,14 @@ def score(model: nn.Module, images: Any, labels: Any = None, *, draws: int = 32,
     return stats.rate(torch.cat(hits).numpy(), size)
 
 
-def scorer(model: nn.Module, images: Tensor) -> Model:
-    """`model` as it is, in calls of half a batch: full precision needs twice the room of the attack's twin."""
-    call = caller(model, home(model, images)[1])
-    size = max(batch_size(images) // 2, 8)
-    return lambda batch: call(batch) if len(batch) <= size else torch.cat([call(part) for part in batch.split(size)])
+def in_halves(model: Model) -> Model:
+    """`model` on half a batch at a time. That is faster in full precision, and a shared draw covers fewer images."""
+
+    def call(images: Tensor) -> Tensor:
+        size = max(batch_size(images) // 2, 8)
+        return model(images) if len(images) <= size else torch.cat([model(part) for part in images.split(size)])
+
+    return call
 
 
 @torch.no_grad()
@@ -81,42 +82,13 @@ def tally(model: Model, images: Tensor, labels: Tensor, draws: int, random: bool
     return torch.stack(predictions, 1).int().cpu(), torch.stack(among, 1).cpu()
 
 
-class Pieces:
-    """Works through a batch in pieces, which halve for good each time that memory runs out."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    def map(self, job: Callable[[slice], T], count: int) -> list[T]:
-        results, start = [], 0
-        while start < count:
-            result, start = self.next(job, start, count)
-            results.append(result)
-        return results
-
-    def next(self, job: Callable[[slice], T], start: int, count: int) -> tuple[T, int]:
-        """The result for the largest piece from `start` that fits, and where that piece ends."""
-        while True:
-            end = min(start + self.size, count)
-            try:
-                return job(slice(start, end)), end
-            except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error):
-                    raise
-                if end - start == 1:
-                    raise ValueError(
-                        "one image does not fit in memory; use a smaller size or another device"
-                    ) from error
-                self.size = (end - start) // 2
-
-
 def vote(model: nn.Module, image: Tensor, draws: int, seed: int) -> tuple[int, float]:
     """The class that `draws` calls on one `(C, H, W)` image give most often, and its share of them."""
     at_least(1, draws=draws)
     with borrowed(model), seeded(seed, "vote"):
         images = as_images(image[None])
-        images = images.to(home(model, images)[0])
-        call = partial(first_call, scorer(model, images))
-        answers = tally(call, images, torch.zeros(1, dtype=torch.long), draws, random=False)[0][0]
+        device, dtype = home(model, images)
+        call = partial(first_call, caller(model, dtype))
+        answers = tally(call, images.to(device), torch.zeros(1, dtype=torch.long), draws, random=False)[0][0]
     winner = answers.mode().values
     return int(winner), float((answers == winner).float().mean())

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from squall.attacks.gradients import Backprop, Model
+from squall.attacks.gradients import Backprop
+from squall.borrowing import Model
 from squall.checkpoints import split_barrage
 from squall.defenses.barrage import Barrage
-from squall.execution import Plan, PooledNoise, has_fast_bfloat16, tuned
+from squall.execution import DenseNoise, Plan, PooledNoise, has_fast_bfloat16, tuned
 from squall.losses import soft_margin
+from squall.memory import Pieces
 from squall.seeding import seeded
+from squall.team import Team
+from squall.training.feed import Batch
 from squall.training.recipe import Recipe
-from squall.training.team import Team
 
 # Below this many pixels in a batch, casts and changes of layout cost more than they save.
 SMALL_BATCH = 16_384
@@ -72,12 +75,15 @@ class Learner:
 
     def __init__(self, model: nn.Module, recipe: Recipe, plan: Plan, team: Team) -> None:
         self.model, self.plan, self.team, self.device = model, plan, team, team.device
-        self.clip = recipe.clip
+        self.clip, self.pieces = recipe.clip, Pieces(recipe.batch_size)
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.fixed_norms = [m for m in model.modules() if recipe.keep_statistics and isinstance(m, _BatchNorm)]
         self.switch(training=True)
         self.final_barrage, self.net = split_barrage(model)
         self.barrage = Barrage(recipe.barrage, exclude=recipe.exclude) if recipe.barrage else self.final_barrage
+        # Watching every call costs a little, and Squall's own layers need no help.
+        foreign = any(not type(m).__module__.startswith(("squall.", "torch.", "timm.")) for m in model.modules())
+        self.noise = DenseNoise() if foreign and self.device.type == "cpu" and not plan.compile else None
         self.fast_net: Callable[[Tensor], Tensor] = self.net
         if plan.compile:
             # On a GPU a small network waits for its kernels' launches, which CUDA graphs replay all at once.
@@ -92,7 +98,7 @@ class Learner:
         return self.run(self.net, self.final_barrage(images))
 
     def run(self, net: Model, images: Tensor) -> Tensor:
-        logits = tuned(net, replace(self.plan, compile=False), images)(images)  # type: ignore[arg-type]
+        logits = tuned(net, replace(self.plan, compile=False), images, self.noise)(images)  # type: ignore[arg-type]
         return logits.to(torch.float32, copy=True)  # a CUDA graph writes over its last output
 
     @contextmanager
@@ -111,13 +117,29 @@ class Learner:
         for parameter in self.trainable:
             parameter.requires_grad_(training)
 
-    def descend(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> None:
-        """One step of `optimizer` down the whole team's mean gradient of `loss`."""
+    def descend(self, loss_of: Callable[[Batch], Tensor], batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
+        """One step of `optimizer` down the whole team's mean gradient. Returns this process's loss.
+
+        Where memory is short, the gradient is added up over pieces of the batch.
+        """
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        loss.backward()
+        count = len(batch.images)
+
+        def accumulate(piece: slice) -> Tensor:
+            for parameter in parameters:
+                parameter.grad = None
+            losses = []
+            for part in map(Batch._make, zip(*(column.split(piece.stop) for column in batch), strict=True)):
+                loss = loss_of(part) * (len(part.images) / count)
+                loss.backward()
+                losses.append(loss.detach())
+            return torch.stack(losses).sum()
+
+        loss, _ = self.pieces.next(accumulate, 0, count)
         self.team.average_gradients(parameters)
         if self.clip:
             nn.utils.clip_grad_norm_(parameters, self.clip)
         optimizer.step()
         for parameter in parameters:
             parameter.grad = None
+        return loss

@@ -12,10 +12,10 @@ from torch import nn
 
 from squall.checks import at_least
 from squall.seeding import seeded
+from squall.team import assemble
 from squall.training.folder import Folder, stored_plan
 from squall.training.job import prepare
 from squall.training.recipe import Recipe, read_recipe
-from squall.training.team import assemble
 from squall.training.trainer import Trainer
 
 # Among fewer held-out images than this, the best epoch is mostly the luckiest.

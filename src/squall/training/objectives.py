@@ -200,10 +200,12 @@ class L2l(Objective):
         return F.cross_entropy(self.learner(attacked), batch.labels)
 
     def after_step(self, batch: Batch) -> None:
+        def gain(part: Batch) -> Tensor:
+            return -F.cross_entropy(self.learner(self.perturb(part.images, part.labels)), part.labels)
+
         self.attacker.train()
         with self.learner.frozen():
-            loss = F.cross_entropy(self.learner(self.perturb(batch.images, batch.labels)), batch.labels)
-            self.learner.descend(-loss, self.optimizers[0])
+            self.learner.descend(gain, batch, self.optimizers[0])
 
     def perturb(self, images: Tensor, labels: Tensor) -> Tensor:
         points = images

@@ -14,6 +14,7 @@ from squall.defenses.noise import Noisy
 from squall.execution import Plan
 from squall.losses import cross_entropy
 from squall.seeding import seeded
+from squall.team import Team
 from squall.training.feed import Feed, augment, split
 from squall.training.job import Job
 from squall.training.learner import Learner, choose_plan
@@ -21,7 +22,6 @@ from squall.training.objectives import OBJECTIVES
 from squall.training.optimizers import learning_rate, make_optimizer
 from squall.training.recipe import Recipe
 from squall.training.state import State
-from squall.training.team import Team
 
 LOSS_CHECK_STEPS = 100
 DIVERGED_LOSS = 1e4
@@ -71,10 +71,8 @@ class Trainer:
                 for group in self.optimizer.param_groups:
                     group["lr"] = learning_rate(recipe, self.objective.progress)
                 batch = batch._replace(images=augment(batch.images, recipe.shift, recipe.flip))
-                loss = self.objective(batch)
-                self.learner.descend(loss, self.optimizer)
+                total += self.learner.descend(self.objective, batch, self.optimizer)
                 self.objective.after_step(batch)
-                total += loss.detach()
                 if step % LOSS_CHECK_STEPS == 0 and self.diverged(total / step):
                     return math.inf
                 on_step(step)
@@ -113,9 +111,10 @@ class Trainer:
     def accuracy(self, feed: Feed, count: int, steps: int) -> dict[str, float]:
         """On the first `count` images: clean, and under `steps` of plain PGD, scored on a draw of its own."""
         model, threat = self.learner.deployed, self.objective.threat
+        size = min(self.size, self.learner.pieces.size)
         right = torch.zeros(2 if steps else 1, device=self.team.device)
         with self.learner.frozen(), torch.no_grad():
-            for batch in feed.batches(torch.arange(count)[self.team.rank :: self.team.size], self.size):
+            for batch in feed.batches(torch.arange(count)[self.team.rank :: self.team.size], size):
                 labels, versions = self.objective.truth(batch), [batch.images]
                 if steps:
                     source, rule = Backprop(model, cross_entropy), Steepest(2.5 * self.recipe.eps / steps)
