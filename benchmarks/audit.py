@@ -61,10 +61,10 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=OURS)
     parser.add_argument("--images", type=int, default=128)
     parser.add_argument("--thorough", action="store_true")
+    parser.add_argument("--untimed", action="store_true", help="keep no times, for a machine that is busy")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--name", default="audit", help="of the file in results/")
     given = parser.parse_args()
     images, labels = peers.sample(given.data, given.images, given.device)
-    publish(
-        given.name, [row for spec in given.models for row in measure(spec, images, labels, 8 / 255, given.thorough)]
-    )
+    rows = [row for spec in given.models for row in measure(spec, images, labels, 8 / 255, given.thorough)]
+    publish(given.name, [{k: v for k, v in row.items() if k != "seconds" or not given.untimed} for row in rows])
