@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from squall.cli import barrage, demo, evaluate, predict, train
+from squall.cli import barrage, demo, evaluate, predict, reproduce, train
 
 app = typer.Typer(
     help="Defend image classifiers with randomness, and measure how robust a randomized classifier really is.",
@@ -23,6 +23,7 @@ for command in (
     evaluate.gradients,
     barrage.preview,
     barrage.surrogates,
+    reproduce.reproduce,
 ):
     app.command()(command)
 

@@ -1,0 +1,70 @@
+"""What experiments cost, worked out from their declarations. The hours are rough estimates, not measurements."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+from squall import transforms
+from squall.evaluation.efforts import EFFORTS
+from squall.experiments.bart import RESNET50
+from squall.experiments.parts import Experiment, Model, Row, Scale, Training, TransferFrom
+
+# Milliseconds for one image, forward and backward, on one core. The wide networks' are scaled from ResNet-20's.
+NETWORKS = {"resnet20": 0.55, "wrn-28-4": 8.0, "wrn-34-10": 60.0, RESNET50: 100.0}
+TRANSFORM, SURROGATE = 0.12, 5.5  # at 32 pixels
+# An audit's scoring, checks and plain PGD, in passes an image.
+OVERHEAD = 45
+CIFAR_IMAGES, IMAGENET_IMAGES = 50_000, 1_281_167
+
+
+class Cost(NamedTuple):
+    """passes: of one image through a classifier. hours: on one core."""
+
+    passes: float
+    hours: float
+
+
+def estimate(experiments: Iterable[Experiment], scale: Scale) -> Cost:
+    """At `small` or `paper`, on the papers' data. Work that the experiments share counts once."""
+    work = dict(job for each in experiments for row in each.rows(scale) for job in jobs(each, row, scale))
+    return Cost(sum(cost.passes for cost in work.values()), sum(cost.hours for cost in work.values()))
+
+
+def jobs(experiment: Experiment, row: Row, scale: Scale) -> Iterator[tuple[Hashable, Cost]]:
+    setup, k = row.setup, row.setup.k or 0
+    yield from trainings(setup.model)
+    if isinstance(row.attack, TransferFrom):
+        yield from trainings(row.attack.source)
+    if row.needs_surrogates:
+        steps, size = scale.surrogates
+        hours = len(transforms.names()) * steps * size * 1.5 * SURROGATE * area(setup.model) / 3.6e6
+        yield "surrogates", Cost(0, hours)
+    calls = setup.images * setup.members
+    yield (setup, row.attack, row.needs_surrogates), passing(setup.model, calls * row.attack.passes, k, row.learned)
+    if experiment.measures == "accuracy":
+        effort = EFFORTS[scale.effort]
+        yield (setup, row.attack, row.needs_surrogates, "scoring"), passing(setup.model, calls * OVERHEAD, k)
+        # A barrage's gradient is so noisy that the audit tends to spend all that it may.
+        yield setup, passing(setup.model, calls * (OVERHEAD + (effort.most_steps if k else effort.steps)), k)
+
+
+def trainings(run: Model | None) -> Iterator[tuple[Hashable, Cost]]:
+    if isinstance(run, Training):
+        yield from trainings(run.start)
+        recipe, images = run.recipe, run.limit or (IMAGENET_IMAGES if network(run) == RESNET50 else CIFAR_IMAGES)
+        attack = 0 if recipe.objective == "clean" else recipe.steps + 1
+        k = sum(recipe.barrage) / 2 if isinstance(recipe.barrage, tuple) else recipe.barrage
+        yield (recipe, run.limit, run.seed), passing(run, recipe.epochs * images * (attack + 2), k)
+
+
+def passing(model: Model, passes: float, k: float, learned: bool = False) -> Cost:
+    each = NETWORKS[network(model)] + k * area(model) * (TRANSFORM + learned * SURROGATE)
+    return Cost(passes, passes * each / 3.6e6)
+
+
+def network(model: Model) -> str:
+    """A given model is priced as ResNet-50."""
+    return model.recipe.net if isinstance(model, Training) else RESNET50
+
+
+def area(model: Model) -> float:
+    return (224 / 32) ** 2 if network(model) == RESNET50 else 1

@@ -1,0 +1,64 @@
+"""The lines of table.csv."""
+
+from pathlib import Path
+from typing import Any
+
+from scipy import special
+from torch import Tensor
+
+from squall import checkpoints, files
+from squall.evaluation.gradients import GradientStatistics
+from squall.evaluation.result import Result
+from squall.experiments.parts import Row, Scale, Training
+from squall.stats import TAIL, Estimate
+
+Line = dict[str, Any]
+
+
+def settings(row: Row) -> Line:
+    """What the row measures, less whatever does not apply to it."""
+    setup = row.setup
+    line = {"model": row.label, "attack": row.attack_name, "steps": row.attack.steps, "draws": row.attack.draws}
+    line |= {"radius": setup.radius, "targeted": setup.targeted}
+    if isinstance(setup.model, Training) and setup.model.recipe.noise != "none":
+        line["rank"] = setup.model.recipe.rank
+    return line if setup.k is None else line | {"k": setup.k, "members": setup.members}
+
+
+def training(row: Row, words: str, scale: Scale) -> Line:
+    """How the row's model, which `words` open, was trained."""
+    if not isinstance(run := row.setup.model, Training):
+        return {"run": scale.pick("smoke", "token", "full"), "recipe": words}
+    config = files.read_json(Path(words) / checkpoints.CONFIG)
+    lengths = {"epochs": run.recipe.epochs, "training_images": config["images"]["training"]}
+    return {"run": run.length, "recipe": run.name, **lengths, "training_seed": config["seed"]}
+
+
+def accuracies(paper: Result, audit: Result) -> Line:
+    estimates = {"clean": audit.clean, "clean_top5": audit.top5.get("clean")}
+    for name, result in (("paper", paper), ("audit", audit)):
+        estimates |= {name: result.robust, f"{name}_top5": result.top5.get("robust"), f"{name}_success": result.success}
+    line = {
+        key: value for name, estimate in estimates.items() if estimate for key, value in cells(name, estimate).items()
+    }
+    return line | {"trusted": audit.trusted, "images": audit.settings["images"], "hardware": audit.about["hardware"]}
+
+
+def statistics(found: GradientStatistics, of: str) -> Line:
+    values = found.norms if of == "norm" else found.cosines
+    return found.summary()[of] | cells("mean", mean_over_images(values)) | {"images": len(values)}
+
+
+def mean_over_images(values: Tensor) -> Estimate:
+    """Student's interval. The steps of one image are not independent, so each image counts once."""
+    means = values.double().mean(1)
+    reach = special.stdtrit(len(means) - 1, 1 - TAIL) * float(means.std()) / len(means) ** 0.5
+    return Estimate(float(means.mean()), max(float(means.mean()) - reach, 0), float(means.mean()) + reach)
+
+
+def cells(name: str, estimate: Estimate) -> Line:
+    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+
+
+def estimate_in(line: Line, name: str) -> Estimate:
+    return Estimate(line[name], line[f"{name}_low"], line[f"{name}_high"])
