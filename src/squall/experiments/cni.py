@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import product
+from typing import Any
 
 from squall.attacks import PGD, NAttack
 from squall.experiments.parts import Experiment, Length, Row, Scale, Setup, Training, TransferFrom
@@ -53,8 +54,9 @@ def black_box(scale: Scale) -> Iterator[Row]:
 
 
 def wide(recipes: Mapping[str, str], scale: Scale) -> Iterator[Row]:
+    lighter: dict[str, Any] = scale.pick({}, {"batch_size": 64}, {})  # the recipes' batches take a GPU's memory
     for label, name in sorted((WIDE_ROWS | dict(recipes)).items(), key=lambda item: "wrn34" in item[1]):
-        yield under_pgd(scale, label, scale.training(name, TOKEN), steps=10, published=label)
+        yield under_pgd(scale, label, scale.training(name, TOKEN, **lighter), steps=10, published=label)
 
 
 def rank(scale: Scale) -> Iterator[Row]:

@@ -53,7 +53,6 @@ class Lab:
 
     def splits(self, model: Model) -> Splits:
         """The data, at the input size and with the classes of `model`."""
-        trains = isinstance(model, Training)
         while isinstance(model, Training) and model.start:
             model = model.start
         if isinstance(model, str):
@@ -61,8 +60,8 @@ class Lab:
         else:
             resize, classes = Resize(self.scale.pick((8, 8), (32, 32), (32, 32))), None
         return self.once(
-            (resize, repr(classes), trains),
-            lambda: Splits.open(self.data, resize, classes, trains=trains, seed=self.seed),
+            (resize, repr(classes)),
+            lambda: Splits.open(self.data, resize, classes, trains=not self.scale.model, seed=self.seed),
         )
 
     def images(self, setup: Setup) -> ImageSet:
