@@ -48,6 +48,7 @@ class Campaign:
     """A Gust under way. `spend` may be called again to go further.
 
     points: the best images so far. earlier: the same before the last round. steps: what each image has had.
+    resisting: the share of calls that the attacker does not win on the clean images.
     """
 
     def __init__(self, task: Task, gust: Gust) -> None:
@@ -56,7 +57,9 @@ class Campaign:
         self.velocity = torch.zeros_like(task.images)
         answers = task.answers(task.images, LOOK_DRAWS).nan_to_num(0.0, 0.0, 0.0)
         self.clean_logits = answers.mean(0)
-        self.lead, self.spread = self.summary(torch.stack([task.lead(logits) for logits in answers]))
+        leads = torch.stack([task.lead(logits) for logits in answers])
+        self.lead, self.spread = self.summary(leads)
+        self.resisting = float((leads <= 0).float().mean())
         self.clean_lead = self.lead.clone()
         self.hope = torch.full_like(self.lead, torch.inf)  # how much more lead further rounds might find
         self.steps = torch.zeros_like(self.lead)
@@ -110,7 +113,7 @@ class Campaign:
         self.steps[rows] += steps
         if task.random:
             self.velocity[rows] = memory["velocity"]
-        lead, self.spread[rows] = self.summary(task.leads([self.points[rows]], LOOK_DRAWS + steps // 8)[0])
+        lead, self.spread[rows] = self.summary(task.leads([self.points[rows]], LOOK_DRAWS + steps // 32)[0])
         gain, total = (lead - self.lead[rows]).clamp_min(0), (lead - self.clean_lead[rows]).clamp_min(0)
         self.hope[rows] = 2 * gain.clamp_min(gain.median()) + 0.2 * total
         self.lead[rows] = lead

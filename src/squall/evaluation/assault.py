@@ -21,8 +21,10 @@ from squall.memory import batch_size
 from squall.seeding import fresh_seed, seeded
 
 PLAIN_PGD = PGD(steps=10)
-CHECK_STEPS, CHECK_QUERIES, CHECK_DRAWS = 24, 100, 8
+CHECK_STEPS, CHECK_QUERIES, CHECK_DRAWS = 20, 64, 8
 CHECKED_SHARE = 16
+# However few images the model gets right, the attack has this share of its budget.
+LEAST_SHARE = 0.5
 # The attack wants this many times the draws at which the mean gradient is half signal.
 WANTED_SIGNAL = 3
 
@@ -31,7 +33,7 @@ Challenger = Callable[[Task, bool], Tensor]
 
 
 class Assault:
-    """`judge` holds the user's own model, which settles every choice. `twin` stands in for it in the attacks.
+    """`judge` holds the user's own model. `twin` stands in for it in the attacks.
 
     After `run`: `points` are the chosen images, `plain` those of plain PGD, `voted` those aimed at the vote or None,
     and `evidence` has a number an image under each name, NaN where that check did not look at the image.
@@ -43,6 +45,8 @@ class Assault:
         self.judge, self.twin, self.diagnosis, self.effort, self.source = judge, twin, diagnosis, effort, source
         self.task = self.viewed(replace(judge, slack=slack), next(iter(diagnosis.views), ()))
         self.slack, self.points, self.plain = slack, judge.images, judge.images
+        # The twin's rounding is lost in a random model's own noise, and there many draws are needed.
+        self.referee = self.blind(judge) if judge.random else judge
         self.voted: Tensor | None = None
         self.evidence: dict[str, Tensor] = {}
 
@@ -59,7 +63,7 @@ class Assault:
         else:
             self.points = self.campaign(watched) if self.diagnosis.views else self.judge.images
             self.unstick()
-            self.points = self.judge.best([self.points, self.plain], self.effort.choice_draws)
+            self.points = self.referee.best([self.points, self.plain], self.effort.choice_draws)
         if not self.diagnosis.positional:
             self.check(own=not attacks)
         if self.effort.portfolio and not attacks:
@@ -90,6 +94,7 @@ class Assault:
         effort, campaign = self.effort, Campaign(task, Gust(coherence=self.diagnosis.coherence))
         # Without draws to average, the other attacks of a portfolio make better use of the passes.
         spent = effort.steps // 8 if effort.portfolio and not task.random else effort.steps
+        spent = int(spent * max(campaign.resisting, LEAST_SHARE))
         spent = min(max(spent, int(WANTED_SIGNAL / self.diagnosis.coherence)), effort.most_steps)
         campaign.spend(spent)
         gain, extra = self.gain(campaign), torch.zeros_like(campaign.lead)
@@ -107,13 +112,13 @@ class Assault:
         gain = torch.zeros_like(campaign.lead)
         rows = (campaign.points != campaign.earlier).flatten(1).any(1).nonzero()[:, 0]
         if len(rows) and campaign.rounds > 1 and len(campaign.open):
-            leads = self.task.take(rows).leads([campaign.earlier[rows], campaign.points[rows]], CHECK_DRAWS)
+            leads = self.task.take(rows).leads([campaign.earlier[rows], campaign.points[rows]], CHECK_DRAWS // 2)
             gain[rows] = softened(leads).sigmoid().mean(1).diff(dim=0)[0].to(gain.dtype)
         return gain
 
     def standing(self, sure: float = 0.0) -> Tensor:
         """The rows of the images that have not fallen, by `sure` deviations of their lead or more."""
-        leads = (self.blind(self.task) if self.task.random else self.judge).leads([self.points], CHECK_DRAWS // 2)[0]
+        leads = self.referee.leads([self.points], CHECK_DRAWS // 2)[0]
         lead, spread = Campaign.summary(leads)
         return (lead <= sure * spread.clamp_min(spread.median())).nonzero()[:, 0]
 

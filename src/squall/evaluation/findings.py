@@ -140,7 +140,7 @@ def about_the_attack(
             f"for a step that saturates. {OWN_ATTACK}.",
             doubt=True,
         )
-    if mean("budget") and diagnosis.coherence * effort.steps < WANTED_SIGNAL * (1 if effort.escalates else 1 / 3):
+    if mean("budget") and diagnosis.coherence * effort.steps < WANTED_SIGNAL * (1 if effort.escalates else 1 / 2):
         short = diagnosis.coherence * mean("budget") < WANTED_SIGNAL / 2
         yield Finding(
             "noisy_gradient",
