@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
-from math import inf
 from numbers import Integral
 from pathlib import Path
 
@@ -165,7 +164,8 @@ class Barrage(nn.Module):
         current = dict(enumerate(images.unbind()))
         steps_left = [len(sequence) for sequence in draw.names]
         for name, members, rows in _schedule(draw.names, chunk_length(images)):
-            params = {key: torch.from_numpy(values.numpy()[rows]) for key, values in draw.params[name].items()}
+            chosen = rows if len(rows) > 1 else slice(rows[0], rows[0] + 1)  # A slice spares a copy.
+            params = {key: torch.from_numpy(values.numpy()[chosen]) for key, values in draw.params[name].items()}
             batch = torch.stack([current[i] for i in members]) if len(members) > 1 else current[members[0]][None]
             result = self._step(self.transforms[name], batch.contiguous(), params)
             for i, image in zip(members, result.unbind() if len(members) > 1 else [result.squeeze(0)], strict=True):
@@ -232,7 +232,7 @@ def _schedule(names: list[list[str]], most: int) -> Iterator[tuple[str, list[int
     held_up = dict.fromkeys(to_come, 0)  # The steps that the images in each queue still have before them.
 
     def urgency(name: str) -> float:
-        return inf if len(queues[name]) >= most else held_up[name] ** 2 / to_come[name]
+        return held_up[name] ** 2 / to_come[name]
 
     members = list(range(len(names)))
     while True:
@@ -244,7 +244,9 @@ def _schedule(names: list[list[str]], most: int) -> Iterator[tuple[str, list[int
                 held_up[name] += steps_left
         if not queues:
             return
-        name = max(reversed(queues), key=urgency)  # Among full batches, the latest arrivals are still in the cache.
+        # Among full batches, the latest arrivals are still in the cache.
+        full = (name for name in reversed(queues) if len(queues[name]) >= most)
+        name = next(full, None) or max(reversed(queues), key=urgency)
         members, rows, steps = map(list, zip(*queues[name][-most:], strict=True))
         del queues[name][-most:]
         if not queues[name]:

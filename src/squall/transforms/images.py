@@ -1,13 +1,14 @@
 """Turning the images that callers bring into the one form that the transforms work on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from operator import itemgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from squall.transforms.ops import clip, with_gradient
+from squall.transforms.ops import clip, needs_gradient, with_gradient
 
 # Gradient estimators probe a little outside [0, 1]. Anything farther out is a mistake, such as normalised images.
 RANGE_SLACK = 0.1
@@ -57,15 +58,41 @@ def chunk_length(images: Tensor) -> int:
     return max(1, values // images.shape[1:].numel())
 
 
+def deal(images: Tensor, length: int) -> Iterator[Tensor]:
+    """Chunks of `length` images, all of which the caller must use. Their gradients go straight into one batch."""
+    if not (_is_large(images) and needs_gradient(images)):
+        yield from images.split(length)
+        return
+    plain, pending = images.detach(), list[Tensor]()
+
+    def store(start: int, grad: Tensor) -> Tensor:
+        if not pending:
+            pending.append(_large_like(plain))
+        pending[0][start : start + length] = grad
+        return grad.new_zeros(())
+
+    after_all = with_gradient(plain.new_zeros(()), lambda _: pending.pop(), images)
+    for start in range(0, len(images), length):
+        yield with_gradient(plain[start : start + length], partial(store, start), after_all)
+
+
 def collect(finished: Iterable[tuple[int, Tensor]], like: Tensor) -> Tensor:
     """A batch shaped as `like`, from its images and their places in any order."""
-    if not like.is_cpu or like.numel() < LARGE_BATCH_VALUES:
+    if not _is_large(like):
         return torch.stack([image for _, image in sorted(finished, key=itemgetter(0))])
-    # Fresh memory is slow to touch. NumPy asks for it in huge pages, and an image that is copied at once frees its own.
-    batch, tracked = torch.from_numpy(np.empty_like(like.detach().numpy())), {}
+    batch, tracked = _large_like(like), {}
     for place, image in finished:
         batch[place] = image.detach()
         if image.requires_grad:
             tracked[place] = image
     places = list(tracked)
     return with_gradient(batch, lambda grad: tuple(grad[place] for place in places), *tracked.values())
+
+
+def _is_large(images: Tensor) -> bool:
+    return images.is_cpu and images.numel() >= LARGE_BATCH_VALUES
+
+
+def _large_like(images: Tensor) -> Tensor:
+    """Fresh memory is slow to touch. NumPy asks for it in huge pages, and an image copied in at once frees its own."""
+    return torch.from_numpy(np.empty_like(images.detach().numpy()))

@@ -110,8 +110,13 @@ def clip(values: Tensor) -> Tensor:
 
 def mix_channels(matrix: Tensor | np.ndarray, images: Tensor) -> Tensor:
     """Multiply every pixel by a host matrix: `(rows, C)`, or `(N, rows, C)` for one an image."""
-    matrices = upload(matrix, images).expand(len(images), -1, -1)
-    return torch.bmm(matrices, images.flatten(2)).view(len(images), -1, *images.shape[2:])
+    matrices = upload(matrix, images).reshape(-1, *matrix.shape[-2:])
+    shape = len(images), matrices.shape[1], *images.shape[2:]
+    if not kernels.serve(images):
+        return torch.bmm(matrices.expand(len(images), -1, -1), images.flatten(2)).view(shape)
+    results, flat = images.new_empty(shape), images.detach().contiguous().flatten(2).numpy()
+    kernels.load("mixing").mix(results.flatten(2).numpy(), matrices.contiguous().numpy(), flat)
+    return with_gradient(results, lambda grad: mix_channels(matrices.mT, grad), images)
 
 
 def mirrored(positions: np.ndarray, length: int | np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from squall.transforms.images import chunk_length, collect, prepare
+from squall.transforms.images import chunk_length, collect, deal, prepare
 from squall.transforms.ops import clip, full_precision
 from squall.transforms.parameters import Bound, Parameter, Seed, Size, Uniform
 
@@ -54,7 +54,7 @@ class Transform:
                 return self.run(work, params).to(dtype)
             chunks = (
                 self.run(chunk, {key: values[i * length : (i + 1) * length] for key, values in params.items()})
-                for i, chunk in enumerate(work.split(length))
+                for i, chunk in enumerate(deal(work, length))
             )
             return collect(enumerate(chain.from_iterable(chunks)), work).to(dtype)
 

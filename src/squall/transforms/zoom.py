@@ -22,8 +22,8 @@ def seam_carve(images: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
     """Remove the `columns` vertical seams of least Sobel energy, then the `rows` horizontal ones."""
     n, _, height, width = images.shape
     across, down = columns.numpy().clip(max=width - 1), rows.numpy().clip(max=height - 1)
-    images = _carve(images, across, np.full(n, height))
-    images = _carve(images.mT, down, width - across).mT
+    images = _carve(images, 3, across, np.full(n, height))
+    images = _carve(images, 2, down, width - across)
     nothing = np.zeros_like(down)
     return _enlarge(images, nothing, down, nothing, across)
 
@@ -40,19 +40,19 @@ def _enlarge(images: Tensor, top: np.ndarray, bottom: np.ndarray, left: np.ndarr
     return sample(images, positions(left, right, width)[:, None], positions(top, bottom, height)[:, :, None])
 
 
-def _carve(images: Tensor, counts: np.ndarray, heights: np.ndarray) -> Tensor:
-    """Remove `counts` vertical seams from the first `heights` rows. The shape stays: the last pixel fills each row up.
+def _carve(images: Tensor, axis: int, counts: np.ndarray, heights: np.ndarray) -> Tensor:
+    """Remove `counts` pixels from the first `heights` lines along `axis`. The last pixel fills each line up again.
 
     That filling is what lets the second pass treat the carved edge as the edge of the image.
     """
     if not counts.any():
         return images
-    energy = _sobel(images.detach()).contiguous()
+    energy = _sobel(images.detach()).transpose(axis - 1, 2).contiguous()
     if kernels.serve(images):
         kept = torch.from_numpy(kernels.load("seams").surviving_columns(energy.numpy(), counts, heights))
     else:
         kept = _surviving_columns(energy, counts, heights)
-    return images.gather(3, kept[:, None].expand_as(images))
+    return images.gather(axis, kept.transpose(axis - 1, 2).contiguous()[:, None].expand_as(images))
 
 
 def _sobel(images: Tensor) -> Tensor:

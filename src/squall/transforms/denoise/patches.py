@@ -60,13 +60,12 @@ def _with_tensors(padded: Tensor, scale: Tensor, side: np.ndarray, reach: np.nda
 
 
 def _with_kernels(padded: Tensor, scale: Tensor, side: np.ndarray, reach: np.ndarray, margin: int) -> Tensor:
-    patches = kernels.load("patches")
-    spare = -padded.shape[3] % patches.LANES if padded.shape[3] > 4 * patches.LANES else 0
+    patches, lanes = kernels.load("patches"), kernels.load("memory").LANES
+    spare = -padded.shape[3] % lanes if padded.shape[3] > 4 * lanes else 0
     plain = F.pad(padded.detach(), (0, spare)).contiguous()
     stride = plain.shape[3]
     first = margin * (stride + 1)
-    work = plain.new_empty(4, patches.BLOCK + 4 * first // patches.LANES * patches.LANES + patches.LANES).numpy()
-    problem = work, plain.flatten(2).numpy(), scale.detach().numpy(), side, reach, (stride, first, CUTOFF)
+    problem = plain.flatten(2).numpy(), scale.detach().numpy(), side, reach, (stride, first, CUTOFF)
 
     sums = F.pad(plain, (0, 0, 0, 0, 0, 1), value=1).contiguous()  # A pixel's own weight is 1.
     patches.add_neighbours(sums.flatten(2).numpy(), *problem)
@@ -77,8 +76,9 @@ def _with_kernels(padded: Tensor, scale: Tensor, side: np.ndarray, reach: np.nda
         share = grad / mass
         sum_grads = torch.cat([share, -(share * means).sum(1, keepdim=True)], 1)
         sum_grads = F.pad(sum_grads, (margin, margin + spare, margin, margin)).contiguous()
-        image_grads, scale_grads = sum_grads[:, :-1].contiguous().clone(), torch.zeros_like(scale)
-        patches.pull_back(image_grads.flatten(2).numpy(), scale_grads.numpy(), sum_grads.flatten(2).numpy(), *problem)
-        return image_grads[..., : stride - spare], scale_grads
+        image_grads = torch.stack([sum_grads[:, :-1], torch.zeros_like(plain)], 1)
+        scale_grads = torch.zeros_like(scale)
+        patches.pull_back(image_grads.flatten(3).numpy(), scale_grads.numpy(), sum_grads.flatten(2).numpy(), *problem)
+        return image_grads.sum(1)[..., : stride - spare], scale_grads
 
     return with_gradient(means, pull_back, padded, scale)

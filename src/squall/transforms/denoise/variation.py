@@ -14,6 +14,7 @@ from squall.transforms.ops import by_case, needs_gradient, upload, with_gradient
 
 ITERATIONS = 200
 SEGMENT = 10
+STAGGER = 80  # Rows that are whole pages apart would compete for the same places in the cache.
 TOLERANCE = 2e-4  # An image is done when a step changes its energy by this share of the first.
 
 
@@ -61,8 +62,8 @@ def _with_kernels(volumes: Tensor, weights: np.ndarray) -> Tensor:
     n, depth, height, width = volumes.shape
     flat = volumes.detach().flatten(1).numpy()
     length, axes = flat.shape[1], 3 if depth > 1 else 2
-    strides = (1, width, height * width if depth > 1 else 0)
-    padded = length + max(strides)
+    strides = (1, width, height * width)[:axes]
+    padded = length + max(strides) + STAGGER
     inner = np.full((depth, height, width), 0b111, np.uint8)
     inner[:, :, -1] ^= 0b001
     inner[:, -1] ^= 0b010
@@ -80,7 +81,7 @@ def _with_kernels(volumes: Tensor, weights: np.ndarray) -> Tensor:
 
     def pull_back(grad: Tensor) -> Tensor:
         totals = grad.flatten(1).numpy().copy()
-        carried = np.pad(totals, ((0, 0), (0, padded - length))), np.zeros((n, axes, length), flat.dtype)
+        carried = np.pad(totals, ((0, 0), (0, padded - length))), np.zeros_like(duals)
         history = np.zeros((SEGMENT, axes + 1, padded), flat.dtype)
         for first, saved in reversed(checkpoints.items()):
             variation.pull_back(totals, flat, saved, history, stops, *problem, *carried, first)

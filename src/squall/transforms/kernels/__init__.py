@@ -8,6 +8,7 @@ run from zero over slices, which is the form that the compiler turns into vector
 """
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -20,6 +21,7 @@ def serve(values: Tensor) -> bool:
     return values.is_cpu
 
 
+@cache
 def load(name: str) -> ModuleType:
     """A module of kernels. Importing Numba is slow, so it waits until a kernel is needed."""
     return import_module(f"{__name__}.{name}")

@@ -8,19 +8,22 @@ import numpy as np
 from numpy import int16, uint16
 
 from squall.transforms.kernels import helper, kernel
+from squall.transforms.kernels.memory import LANES, scratch
 
 BLOCK = 2048  # Pixels at a time, so that their running sums stay in the first-level cache.
 FLUSH = 64  # This many times four 8-bit levels fit a 16-bit sum.
+LARGE_RADIUS = 8
 
 
 @kernel
 def _quarter_disc(radius: int, stride: int) -> np.ndarray:
-    """Pairs of offsets, a right angle apart. With their negatives and the centre they make up the disc."""
+    """Pairs of offsets that, with their negatives and the centre, make up the disc. Row by row, to suit the cache."""
     offsets, count = np.empty((radius * (radius + 1), 2), np.int64), 0
     for down in range(radius + 1):
         for across in range(1, radius + 1):
             if down * down + across * across <= radius * radius:
-                offsets[count, 0], offsets[count, 1] = down * stride + across, across * stride - down
+                offsets[count, 0] = down * stride + across
+                offsets[count, 1] = down * stride - across if down else across * stride
                 count += 1
     return offsets[:count]
 
@@ -29,7 +32,8 @@ def _quarter_disc(radius: int, stride: int) -> np.ndarray:
 def medians(levels: np.ndarray, radius: np.ndarray, stride: int, margin: int) -> np.ndarray:
     """The median level, found bit by bit: the greatest that has at most half of the disc below it."""
     result = np.zeros(levels.shape, int16)
-    below, half, trial = np.empty(BLOCK, uint16), np.empty(BLOCK, uint16), np.empty(BLOCK, int16)
+    tallies, trial = scratch(2, BLOCK, uint16), scratch(1, BLOCK, int16)[0]
+    below, half = tallies[0], tallies[1]
     first, end = margin * (stride + 1), levels.shape[1] - margin * (stride + 1)
     for p in range(len(levels)):
         plane, offsets = levels[p], _quarter_disc(radius[p], stride)
@@ -69,7 +73,8 @@ def window_sums(
 ) -> tuple[np.ndarray, np.ndarray]:
     """How many of the disc's levels lie in `[low, low + width)`, and by how much they exceed `low` in all."""
     counts, totals = np.zeros(levels.shape, np.int32), np.zeros(levels.shape, np.int32)
-    count, total = np.empty(BLOCK, uint16), np.empty(BLOCK, uint16)
+    tallies = scratch(2, BLOCK, uint16)
+    count, total = tallies[0], tallies[1]
     first, end = margin * (stride + 1), levels.shape[1] - margin * (stride + 1)
     for p in range(len(levels)):
         plane, span, offsets = levels[p], uint16(width[p]), _quarter_disc(radius[p], stride)
@@ -125,28 +130,54 @@ def spread(
     stride: int,
     margin: int,
 ) -> np.ndarray:
-    """For each pixel, the sum of the `shares` of the pixels whose window it fell in."""
-    result = np.zeros(shares.shape, shares.dtype)
+    """For each pixel, the sum of the `shares` of the pixels whose window it fell in.
+
+    Reading the shares takes most of the time, so a large disc is dealt into parts that can all start on a cache line.
+    """
+    result, total = np.zeros(shares.shape, shares.dtype), scratch(1, BLOCK, shares.dtype)[0]
     first, end = margin * (stride + 1), levels.shape[1] - margin * (stride + 1)
     for p in range(len(levels)):
-        offsets = _quarter_disc(radius[p], stride)
-        for start in range(first, end, BLOCK):
-            total = result[p, start : min(start + BLOCK, end)]
-            _collect(total, shares[p], levels[p, start:], low[p], uint16(width[p]), start, offsets)
+        quarter, period = _quarter_disc(radius[p], stride), LANES if radius[p] >= LARGE_RADIUS else 1
+        for phase in range(period):
+            offsets = _in_phase(quarter, phase, period)
+            if not len(offsets):
+                continue
+            early = min((p * levels.shape[1] + first + phase) % period, first + min(offsets.min(), 0))
+            for start in range(first - early, end, BLOCK):
+                n, target = min(BLOCK, end - start), result[p, start:]
+                _collect(total[:n], shares[p], levels[p, start:], low[p], uint16(width[p]), start, offsets)
+                for i in range(n):
+                    target[i] += total[i]
     return result
+
+
+@kernel
+def _in_phase(quarter: np.ndarray, phase: int, period: int) -> np.ndarray:
+    """The whole disc's offsets that leave the remainder `phase` when divided by `period`."""
+    offsets, count = np.zeros(2 * quarter.size + 1, np.int64), int(phase == 0)
+    for offset in quarter.flat:
+        for signed in (offset, -offset):
+            if signed % period == phase:
+                offsets[count] = signed
+                count += 1
+    return offsets[:count]
 
 
 @helper
 def _collect(
     total: np.ndarray, shares: np.ndarray, own: np.ndarray, low: np.ndarray, width: int, start: int, offsets: np.ndarray
 ) -> None:
-    a, e = low[start:], shares[start:]
     for i in range(len(total)):
-        total[i] = _due(e[i], own[i] - a[i], width)
-    for pair in range(len(offsets)):
-        u, v = offsets[pair, 0], offsets[pair, 1]
-        a, b, c, d = low[start + u :], low[start - u :], low[start + v :], low[start - v :]
-        e, f, g, h = shares[start + u :], shares[start - u :], shares[start + v :], shares[start - v :]
+        total[i] = 0
+    odd = len(offsets) % 4
+    for k in range(odd):
+        a, e = low[start + offsets[k] :], shares[start + offsets[k] :]
+        for i in range(len(total)):
+            total[i] += _due(e[i], own[i] - a[i], width)
+    for k in range(odd, len(offsets), 4):
+        s, t, u, v = start + offsets[k], start + offsets[k + 1], start + offsets[k + 2], start + offsets[k + 3]
+        a, b, c, d = low[s:], low[t:], low[u:], low[v:]
+        e, f, g, h = shares[s:], shares[t:], shares[u:], shares[v:]
         for i in range(len(total)):
             summed = total[i] + _due(e[i], own[i] - a[i], width) + _due(f[i], own[i] - b[i], width)
             total[i] = summed + _due(g[i], own[i] - c[i], width) + _due(h[i], own[i] - d[i], width)

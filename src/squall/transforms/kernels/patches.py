@@ -2,17 +2,23 @@
 
 An image is a flat `(C, L)` array, `stride` values to a row, whose pixels lie between `first` and `L - first`.
 Two pixels weigh the same to each other, so each pair is visited once, from the one that comes first.
-`work` is four rows of scratch space.
+`work` is rows of scratch space. Gradients come in two parts, for the first and the second pixels of the pairs, so that
+one loop can add to both.
 """
 
 import numpy as np
 
 from squall.transforms.kernels import helper, kernel
+from squall.transforms.kernels.memory import LANES, scratch, whole_lines
 
-BLOCK = 2048  # Pixels at a time, so that the scratch rows stay in the first-level cache.
-LANES = 16  # Blocks start on a multiple of this, as vectors are read fastest from there.
+BLOCK = 4096  # Pixels at a time: few enough to stay in the cache, yet many beside the rows that patches add to them.
 
 Layout = tuple[int, int, float]  # stride, first, and the cutoff of the weights' exponent
+
+
+@kernel
+def _scratch(images: np.ndarray, layout: Layout) -> np.ndarray:
+    return scratch(5, BLOCK + 4 * layout[1] + 2 * LANES, images.dtype)
 
 
 @helper
@@ -79,12 +85,6 @@ def _weigh(
 
 
 @helper
-def _add_product(total: np.ndarray, weights: np.ndarray, values: np.ndarray, n: int) -> None:
-    for i in range(n):
-        total[i] += weights[i] * values[i]
-
-
-@helper
 def _add_weighted(sums: np.ndarray, weights: np.ndarray, image: np.ndarray, target: int, source: int, n: int) -> None:
     a, x, mass = sums[0, target:], image[0, source:], sums[-1, target:]
     if len(image) == 1:
@@ -130,7 +130,6 @@ def _add_image(
 @kernel
 def add_neighbours(
     sums: np.ndarray,
-    work: np.ndarray,
     images: np.ndarray,
     scales: np.ndarray,
     sides: np.ndarray,
@@ -138,8 +137,50 @@ def add_neighbours(
     layout: Layout,
 ) -> None:
     """Add each pixel's weighted neighbours to the channels of `sums`, and their weights to one more channel."""
+    work = _scratch(images, layout)
     for v in range(len(images)):
         _add_image(sums[v], work, images[v], scales[v], sides[v], reaches[v], layout)
+
+
+@helper
+def _pull_weights(
+    pulls: np.ndarray,
+    result: np.ndarray,
+    weights: np.ndarray,
+    grad: np.ndarray,
+    image: np.ndarray,
+    start: int,
+    other: int,
+    n: int,
+) -> None:
+    """The transpose of `_add_weighted`, both ways. `pulls` gets each weight times its gradient."""
+    mass, other_mass = grad[-1, start:], grad[-1, other:]
+    for c in range(len(image)):
+        here, there, mine, theirs = grad[c, start:], grad[c, other:], image[c, start:], image[c, other:]
+        near, far = result[0, c, start:], result[1, c, other:]
+        for i in range(n):
+            w, g, h = weights[i], here[i], there[i]
+            pull = (g * theirs[i] + h * mine[i]) * w
+            pulls[i] = pull + (pulls[i] if c else (mass[i] + other_mass[i]) * w)
+            near[i] += w * h
+            far[i] += w * g
+
+
+@helper
+def _pull_squares(
+    result: np.ndarray, grads: np.ndarray, image: np.ndarray, start: int, other: int, n: int, scale: float
+) -> float:
+    """Pass on the gradient of the scaled squared differences of `n` pairs. Returns that of `scale`."""
+    factor, scale_grad = image.dtype.type(2 * scale), image.dtype.type(0)
+    for c in range(len(image)):
+        near, far, mine, theirs = result[0, c, start:], result[1, c, other:], image[c, start:], image[c, other:]
+        for i in range(n):
+            difference = mine[i] - theirs[i]
+            force = grads[i] * difference
+            near[i] -= factor * force
+            far[i] += factor * force
+            scale_grad -= force * difference
+    return scale_grad
 
 
 @helper
@@ -153,46 +194,22 @@ def _pull_image(
     reach: int,
     layout: Layout,
 ) -> float:
-    real, stride = work.dtype.type, layout[0]
-    halo, scale_grad = (side - 1) * (stride + 1), 0.0
-    weights, fenced = work[0], work[3]
-    fenced[:] = 0  # With zeros on both sides, summing over patches is its own transpose.
-    pulls = fenced[halo:]
+    stride, lead = layout[0], side // 2 - 1
+    early = 0 if stride % LANES else -lead % LANES  # So that the patches' corner starts a cache line.
+    spill = side - 1 + early
+    fence, halo, scale_grad, written = whole_lines(spill), (side - 1) * stride + spill, 0.0, BLOCK + 1
+    pulls, rows = work[3], work[4]
     for k in range(_runs(reach, image.shape[1])):
         start, offset, n = _pair(k, reach, image.shape[1], layout)
         if n <= 0 or not _weigh(work, image, start, offset, n, side, scale, layout):
             continue
-        other = start + offset
-        here, there = grad[-1, start:], grad[-1, other:]
-        for i in range(n):
-            pulls[i] = here[i] + there[i]
-        for c in range(len(image)):
-            here, there, mine, theirs = grad[c, start:], grad[c, other:], image[c, start:], image[c, other:]
-            for i in range(n):
-                pulls[i] += here[i] * theirs[i] + there[i] * mine[i]
-            _add_product(result[c, start:], weights, there, n)
-            _add_product(result[c, other:], weights, here, n)
-        for i in range(n):
-            pulls[i] *= weights[i]
-        pulls[n:BLOCK] = 0
-
-        square_grads, forces, factor = work[0], work[1], real(-2 * scale)
-        _sum_shifts(work[1], fenced, n + halo + side - 1, stride, side)
-        _sum_shifts(square_grads, work[1], n + halo, 1, side)
-        corner = start - (side // 2 - 1) * (stride + 1)
-        for c in range(len(image)):
-            here, there = result[c, corner:], result[c, corner + offset :]
-            mine, theirs = image[c, corner:], image[c, corner + offset :]
-            run_grad = real(0)
-            for i in range(n + halo):
-                difference = mine[i] - theirs[i]
-                run_grad -= square_grads[i] * difference * difference
-                force = factor * square_grads[i] * difference
-                forces[i] = force
-                here[i] += force
-            for i in range(n + halo):
-                there[i] -= forces[i]
-            scale_grad += run_grad
+        if n < written:  # With zeros on both sides, summing over patches is its own transpose.
+            work[3:] = 0
+        written, corner = n, start - lead * (stride + 1) - early
+        _pull_weights(pulls[fence:], result, work[0], grad, image, start, start + offset, n)
+        _sum_shifts(rows[(side - 1) * stride :], pulls[fence - spill :], n + spill, 1, side)
+        _sum_shifts(work[0], rows, n + halo, stride, side)
+        scale_grad += _pull_squares(result, work[0], image, corner, corner + offset, n + halo, scale)
     return scale_grad
 
 
@@ -201,7 +218,6 @@ def pull_back(
     image_grads: np.ndarray,
     scale_grads: np.ndarray,
     sum_grads: np.ndarray,
-    work: np.ndarray,
     images: np.ndarray,
     scales: np.ndarray,
     sides: np.ndarray,
@@ -209,6 +225,7 @@ def pull_back(
     layout: Layout,
 ) -> None:
     """The transpose of `add_neighbours`: add to `image_grads`, and set `scale_grads`."""
+    work = _scratch(images, layout)
     for v in range(len(images)):
         scale_grads[v] = _pull_image(
             image_grads[v], sum_grads[v], work, images[v], scales[v], sides[v], reaches[v], layout

@@ -38,31 +38,26 @@ def _locate(
 @kernel
 def read(results: np.ndarray, images: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> None:
     """Fill the `(N, C, H, W)` results."""
-    n, channels, height, width = results.shape
+    n, _, height, width = results.shape
     places, weights = np.empty((2, width), uint32), np.empty((2, width), images.dtype)
     east, south = uint32(width > 1), uint32(width * (height > 1))
     for v in range(n):
         for row in range(height):
             _locate(places, weights, columns[v], rows[v], row, height)
-            for c in range(channels):
-                _read_row(results[v, c, row], images[v, c], places[0], weights[0], weights[1], east, south)
+            _read_row(results[v], row, images[v], places[0], weights, east, south)
 
 
 @helper
 def _read_row(
-    result: np.ndarray,
-    plane: np.ndarray,
-    corners: np.ndarray,
-    across: np.ndarray,
-    down: np.ndarray,
-    east: int,
-    south: int,
+    result: np.ndarray, row: int, image: np.ndarray, corners: np.ndarray, weights: np.ndarray, east: int, south: int
 ) -> None:
-    a, b, c, d = plane, plane[east:], plane[south:], plane[south + east :]
-    for i in range(len(result)):
-        at = corners[i]
-        upper, lower = a[at] + across[i] * (b[at] - a[at]), c[at] + across[i] * (d[at] - c[at])
-        result[i] = upper + down[i] * (lower - upper)
+    for i in range(len(corners)):
+        at, across, down = corners[i], weights[0, i], weights[1, i]
+        for c in range(3):  # A fixed count unrolls, and plain reads are faster than gathering vectors.
+            if c < len(image):
+                a, b, d, e = image[c, at], image[c, at + east], image[c, at + south], image[c, at + south + east]
+                upper, lower = a + across * (b - a), d + across * (e - d)
+                result[c, np.uint64(row), i] = upper + down * (lower - upper)
 
 
 @kernel

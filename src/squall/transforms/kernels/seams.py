@@ -7,8 +7,8 @@ the top to that pixel. Their rows are worked on in whole vectors, which a wall o
 import numpy as np
 
 from squall.transforms.kernels import helper, kernel
+from squall.transforms.kernels.memory import LANES, scratch
 
-LANES = 16
 WALL = 1e30
 
 
@@ -18,9 +18,9 @@ def surviving_columns(energy: np.ndarray, counts: np.ndarray, heights: np.ndarra
     n, height, width = energy.shape
     kept = np.zeros(energy.shape, np.int64)
     room = (width // LANES + 3) * LANES
-    left, cost = np.empty((height, room), energy.dtype), np.empty((height + 1, room), energy.dtype)
-    seams, places = np.empty((width + 1, height), np.int32), np.empty(room, np.int32)
-    least = np.empty(room, energy.dtype)
+    left, cost = scratch(height, room, energy.dtype), scratch(height + 1, room, energy.dtype)
+    seams, places = np.empty((width + 1, height), np.int32), scratch(1, room, np.int32)[0]
+    least = scratch(1, room, energy.dtype)[0]
     for image in range(n):
         rows, count = heights[image], counts[image]
         _start(left, cost, energy[image], rows)
