@@ -92,3 +92,22 @@ def test_the_median_gives_its_gradient_to_the_pixel_it_chose():
 def test_white_pixels_keep_their_gradient(name):
     white = torch.ones(6, 3, 32, 32)
     assert gradient(fixed(name, (32, 32)), white, white).mean() == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("radius", [1, 8, 13])
+def test_discs_of_any_radius_have_the_tensor_forms_gradient(radius, use_tensor_forms):
+    function, images = fixed("bilateral", (100, 100), 2, radius=torch.full((2, 3), radius)), six_photos(45, 50)[:2]
+    weights = torch.randn_like(images)
+    from_kernels = gradient(function, images, weights)
+    use_tensor_forms()
+    torch.testing.assert_close(gradient(function, images, weights), from_kernels)
+
+
+def test_a_large_batch_has_the_gradient_of_a_small_one_on_every_backward_pass(monkeypatch):
+    function, images = fixed("swirl", (33, 41), 5), six_photos(33, 41)[:5]
+    expected = [gradient(function, images, weights) for weights in (images, 1 - images)]
+    monkeypatch.setattr("squall.transforms.images.LARGE_BATCH_VALUES", 0)
+    monkeypatch.setattr("squall.transforms.transform.chunk_length", lambda _: 2)
+    results = function(images.requires_grad_())
+    found = [torch.autograd.grad(results, images, weights, retain_graph=True)[0] for weights in (images, 1 - images)]
+    torch.testing.assert_close(found, expected)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from squall.transforms import kernels
-from squall.transforms.ops import by_case, sort_rows, straight_through, upload
+from squall.transforms.ops import by_case, elementwise, sort_rows, straight_through, upload
 from squall.transforms.parameters import Coin, Integers, Seed
 from squall.transforms.transform import Transform
 
@@ -26,9 +26,9 @@ def noise(images: Tensor, kind: Tensor, per_channel: Tensor, seed: Tensor) -> Te
 def _add_noise(kind: int, images: Tensor, per_channel: Tensor, seed: Tensor) -> Tensor:
     draws = _uniform(seed, images)
     if kind == GAUSSIAN:
-        return torch.add(images, draws.erfinv_(), alpha=DEVIATION * sqrt(2))
+        return torch.add(images, _normal(draws), alpha=DEVIATION)
     if kind == SPECKLE:
-        return images * draws.erfinv_().mul_(DEVIATION * sqrt(2)).add_(1)
+        return images * _normal(draws).mul_(DEVIATION).add_(1)
     if kind == POISSON:
         photons = by_case(_photons, per_channel, images.detach())
         return straight_through(_poisson(images.detach() * photons, draws).div_(photons), images)
@@ -63,6 +63,15 @@ def _uniform(seed: Tensor, images: Tensor) -> Tensor:
     return bits.to(images.dtype).add_(0.5).mul_(2**-23).view_as(images)
 
 
+def _normal(draws: Tensor) -> Tensor:
+    """The standard normal quantiles of `draws` in (-1, 1)."""
+    if not kernels.serve(draws):
+        return draws.erfinv().mul_(sqrt(2))
+    values = elementwise("log2", (1 - draws).mul_(1 + draws))
+    kernels.load("draws").to_normal(values.view(-1).numpy(), draws.view(-1).numpy())
+    return values
+
+
 def _photons(per_channel: bool, images: Tensor) -> Tensor:
     """The count that stands for white: the number of distinct values, rounded up to a power of two."""
     ordered = sort_rows(images.flatten(2 if per_channel else 1))
@@ -72,7 +81,7 @@ def _photons(per_channel: bool, images: Tensor) -> Tensor:
 
 def _poisson(rate: Tensor, draws: Tensor) -> Tensor:
     """The Poisson quantiles of `draws` in (-1, 1): term by term for rare events, else by a normal expansion."""
-    normal, root = draws.erfinv().mul_(sqrt(2)), rate.clamp(min=1).sqrt_()
+    normal, root = _normal(draws), rate.clamp(min=1).sqrt_()
     square = normal.square().add_(2)
     spread = root.addcdiv_(square, root, value=-1 / 72)
     counts = torch.add(rate, square, alpha=1 / 6).addcmul_(normal, spread).floor_().clamp_(min=0)

@@ -157,7 +157,10 @@ class Field(Uniform):
 
     def draw(self, n: int, size: Size) -> Tensor:
         low, high = self.ends(size)
-        return torch.empty(n, *size, dtype=self.dtype, device="cpu").uniform_(float(low), float(high))
+        # NumPy fills large arrays several times as fast as torch does; its seed comes from torch's generator.
+        count, source = n * size[0] * size[1], np.random.SFC64(int(torch.randint(2**62, (), device="cpu")))
+        bits = torch.from_numpy(source.random_raw((count + 1) // 2).view(np.int32)[:count].reshape(n, *size))
+        return bits.to(self.dtype).mul_(float(high - low) / 2**32).add_(float(high + low) / 2)
 
     def features(self, values: Tensor, size: Size) -> Tensor:
         return values.new_empty(len(values), 0, dtype=torch.float32)

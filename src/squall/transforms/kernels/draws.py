@@ -5,6 +5,30 @@ from numpy import int32, uint32
 
 from squall.transforms.kernels import kernel
 
+# The inverse error function's polynomials, from Giles, "Approximating the erfinv function" (2010); highest power first.
+CENTRE = (
+    2.81022636e-08,
+    3.43273939e-07,
+    -3.5233877e-06,
+    -4.39150654e-06,
+    0.00021858087,
+    -0.00125372503,
+    -0.00417768164,
+    0.246640727,
+    1.50140941,
+)
+TAILS = (
+    -0.000200214257,
+    0.000100950558,
+    0.00134934322,
+    -0.00367342844,
+    0.00573950773,
+    -0.0076224613,
+    0.00943887047,
+    1.00167406,
+    2.83297682,
+)
+
 
 @kernel
 def fill_uniform(draws: np.ndarray, keys: np.ndarray, factors: tuple[int, int]) -> None:
@@ -17,6 +41,19 @@ def fill_uniform(draws: np.ndarray, keys: np.ndarray, factors: tuple[int, int]) 
             bits = uint32(uint32(bits ^ (bits >> uint32(16))) * uint32(factors[0]))
             bits = uint32(uint32(bits ^ (bits >> uint32(15))) * uint32(factors[1]))
             draws[row, i] = (real(int32(int32(bits) >> 8)) + real(0.5)) * real(2.0**-23)
+
+
+@kernel
+def to_normal(values: np.ndarray, draws: np.ndarray) -> None:
+    """Turn flat `values`, which hold `log2(1 - draws**2)`, into the draws' standard normal quantiles."""
+    real = values.dtype.type
+    for i in range(len(values)):
+        depth = values[i] * real(-np.log(2))
+        central, total = depth < real(5), real(0)
+        place = depth - real(2.5) if central else np.sqrt(depth) - real(3)
+        for power in range(len(CENTRE)):
+            total = total * place + (real(CENTRE[power]) if central else real(TAILS[power]))
+        values[i] = total * draws[i] * real(np.sqrt(2))
 
 
 @kernel

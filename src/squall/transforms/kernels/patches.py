@@ -32,9 +32,12 @@ def _sum_shifts(result: np.ndarray, values: np.ndarray, n: int, step: int, count
     elif count == 4:
         for i in range(n):
             result[i] = a[i] + b[i] + c[i] + d[i]
+    elif count == 3:
+        for i in range(n):
+            result[i] = a[i] + b[i] + c[i]
     else:
         for i in range(n):
-            result[i] = a[i] + b[i]
+            result[i] = a[i] + b[i] if count > 1 else a[i]
         for shift in range(2, count):
             more = values[shift * step :]
             for i in range(n):
@@ -170,13 +173,16 @@ def _pull_weights(
 def _pull_squares(
     result: np.ndarray, grads: np.ndarray, image: np.ndarray, start: int, other: int, n: int, scale: float
 ) -> float:
-    """Pass on the gradient of the scaled squared differences of `n` pairs. Returns that of `scale`."""
+    """Pass on the gradient of the scaled squared differences of `n` pairs. Returns that of `scale`.
+
+    A pair's gradient is the sum of two adjacent `grads`, which spares reads when they are summed across the patch.
+    """
     factor, scale_grad = image.dtype.type(2 * scale), image.dtype.type(0)
     for c in range(len(image)):
         near, far, mine, theirs = result[0, c, start:], result[1, c, other:], image[c, start:], image[c, other:]
         for i in range(n):
             difference = mine[i] - theirs[i]
-            force = grads[i] * difference
+            force = (grads[i] + grads[i + 1]) * difference
             near[i] -= factor * force
             far[i] += factor * force
             scale_grad -= force * difference
@@ -207,8 +213,8 @@ def _pull_image(
             work[3:] = 0
         written, corner = n, start - lead * (stride + 1) - early
         _pull_weights(pulls[fence:], result, work[0], grad, image, start, start + offset, n)
-        _sum_shifts(rows[(side - 1) * stride :], pulls[fence - spill :], n + spill, 1, side)
-        _sum_shifts(work[0], rows, n + halo, stride, side)
+        _sum_shifts(rows[(side - 1) * stride :], pulls[fence - spill :], n + spill, 2, side // 2)
+        _sum_shifts(work[0], rows, n + halo + 1, stride, side)
         scale_grad += _pull_squares(result, work[0], image, corner, corner + offset, n + halo, scale)
     return scale_grad
 

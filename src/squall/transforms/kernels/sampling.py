@@ -42,9 +42,31 @@ def read(results: np.ndarray, images: np.ndarray, columns: np.ndarray, rows: np.
     places, weights = np.empty((2, width), uint32), np.empty((2, width), images.dtype)
     east, south = uint32(width > 1), uint32(width * (height > 1))
     for v in range(n):
+        if columns.shape[1] == rows.shape[2] == 1:
+            _read_grid(results[v], images[v], columns[v, 0], rows[v, :, 0], east, south)
+            continue
         for row in range(height):
             _locate(places, weights, columns[v], rows[v], row, height)
             _read_row(results[v], row, images[v], places[0], weights, east, south)
+
+
+@kernel
+def _read_grid(
+    result: np.ndarray, image: np.ndarray, columns: np.ndarray, rows: np.ndarray, east: int, south: int
+) -> None:
+    """Where the rows and the columns are straight, whole rows can be blended first."""
+    channels, height, width = result.shape
+    lefts, across, line = np.empty(width, uint32), np.empty(width, image.dtype), np.empty(width, image.dtype)
+    tops, down = np.empty(height, uint32), np.empty(height, image.dtype)
+    _split(lefts, across, columns, width)
+    _split(tops, down, rows, height)
+    for c in range(channels):
+        for row in range(height):
+            top, weight = np.uint64(tops[row] * width), down[row]
+            for i in range(np.uint64(width)):
+                line[i] = image[c, top + i] + weight * (image[c, top + south + i] - image[c, top + i])
+            for i in range(width):
+                result[c, row, i] = line[lefts[i]] + across[i] * (line[lefts[i] + east] - line[lefts[i]])
 
 
 @helper
