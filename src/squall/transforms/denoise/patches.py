@@ -79,6 +79,6 @@ def _with_kernels(padded: Tensor, scale: Tensor, side: np.ndarray, reach: np.nda
         image_grads = torch.stack([sum_grads[:, :-1], torch.zeros_like(plain)], 1)
         scale_grads = torch.zeros_like(scale)
         patches.pull_back(image_grads.flatten(3).numpy(), scale_grads.numpy(), sum_grads.flatten(2).numpy(), *problem)
-        return image_grads.sum(1)[..., : stride - spare], scale_grads
+        return torch.add(*image_grads.unbind(1))[..., : stride - spare], scale_grads
 
     return with_gradient(means, pull_back, padded, scale)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from squall.transforms.color import YCBCR_FROM_RGB
 from squall.transforms.images import chunk_length
-from squall.transforms.ops import by_case, mix_channels, pick_ranks, sort_rows, upload
+from squall.transforms.ops import by_case, mix_channels, pick_ranks, sort_rows, upload, with_gradient
 
 HAAR = np.kron([[1, 1], [1, -1]], [[1, 1], [1, -1]]) / 2  # From a 2 x 2 block to its mean and three details, and back.
 DAUBECHIES_HIGH_PASS = (-0.12940952255126037, -0.2241438680420134, 0.8365163037378079, -0.48296291314453416)
@@ -55,7 +55,7 @@ def _shrink(planes: Tensor, hard: Tensor, levels: int, variance: Tensor | None =
         # The estimate skips exact zeros. Taken an axis at a time, diagonal details have them where PyWavelets does.
         left, right = (torch.sub(*(blocks * 0.5**0.5).view(n, 2, 2, -1).unbind(1)) * 0.5**0.5).unbind(1)
         variance = _deviation(left - right).square()[:, None, None]
-    signal = details.square().mean(2, keepdim=True) - variance
+    signal = _mean_square(details) - variance
     threshold = variance / signal.clamp(min=1e-16).sqrt()
     # Details above the threshold stay, moved towards zero by it unless the shrinkage is hard.
     kept = details.detach().abs().gt_(threshold.detach())
@@ -65,6 +65,12 @@ def _shrink(planes: Tensor, hard: Tensor, levels: int, variance: Tensor | None =
     blocks = mix_channels(HAAR, torch.cat([coarse, details], 1)).view(n, 2, 2, rows, columns)
     lines = torch.view_as_real(torch.complex(*blocks.unbind(2)))  # The fastest way to interleave two tensors.
     return lines.transpose(1, 2).reshape(n, 2 * rows, 2 * columns)[:, :height, :width]
+
+
+def _mean_square(values: Tensor) -> Tensor:
+    """Along the last axis. The backward pass is one product, where autograd's would be four."""
+    plain, slope = values.detach(), 2 / values.shape[-1]
+    return with_gradient(plain.square().mean(-1, keepdim=True), lambda grad: plain * (grad * slope), values)
 
 
 def noise_deviation(planes: Tensor) -> Tensor:

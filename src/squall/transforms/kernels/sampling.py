@@ -85,18 +85,26 @@ def _read_row(
 @kernel
 def scatter(totals: np.ndarray, grads: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> None:
     """Add the `(N, C, H, W)` gradients to the pixels that were read for them."""
-    n, channels, height, width = grads.shape
+    n, _, height, width = grads.shape
     places, weights = np.empty((2, width), uint32), np.empty((2, width), grads.dtype)
     east, south = uint32(width > 1), uint32(width * (height > 1))
     for v in range(n):
         for row in range(height):
             _locate(places, weights, columns[v], rows[v], row, height)
-            for i in range(width):
-                at, across, down = places[0, i], weights[0, i], weights[1, i]
-                for c in range(channels):
-                    lower = grads[v, c, row, i] * down
-                    upper = grads[v, c, row, i] - lower
-                    totals[v, c, at] += upper - upper * across
-                    totals[v, c, at + east] += upper * across
-                    totals[v, c, at + south] += lower - lower * across
-                    totals[v, c, at + south + east] += lower * across
+            _scatter_row(totals[v], grads[v], np.uint64(row), places[0], weights, east, south)
+
+
+@helper
+def _scatter_row(
+    total: np.ndarray, grad: np.ndarray, row: int, corners: np.ndarray, weights: np.ndarray, east: int, south: int
+) -> None:
+    for i in range(len(corners)):
+        at, across, down = corners[i], weights[0, i], weights[1, i]
+        for c in range(3):
+            if c < len(total):
+                lower = grad[c, row, i] * down
+                upper = grad[c, row, i] - lower
+                total[c, at] += upper - upper * across
+                total[c, at + east] += upper * across
+                total[c, at + south] += lower - lower * across
+                total[c, at + south + east] += lower * across
