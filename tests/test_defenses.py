@@ -7,16 +7,18 @@ from toys import Wrapped, coin_model, linear
 import squall
 from squall.seeding import seeded
 
-ANSWERS = torch.tensor([[[2.0, 0, 0]], [[2.0, 0, 0]], [[0, 9.0, 0]]])
+ANSWERS = torch.tensor([[[1.0, 0.9, 0]], [[1.0, 0.9, 0]], [[0, 9.0, 0]]])
 
 
-@pytest.mark.parametrize("combine", ["softmax", "logits", "majority"])
-def test_an_ensemble_combines_as_it_says(combine):
+def combined(combine):
     answers = cycle(ANSWERS)
-    combined = squall.Ensemble(Wrapped(lambda x: next(answers)), 3, combine)(torch.zeros(1, 1, 1, 1))
-    votes = torch.tensor([[2.0, 1, 0]])
-    expected = {"softmax": ANSWERS.softmax(2).mean(0).log(), "logits": ANSWERS.mean(0), "majority": votes}[combine]
-    assert torch.allclose(combined.floor() if combine == "majority" else combined, expected)
+    return squall.Ensemble(Wrapped(lambda x: next(answers)), 3, combine)(torch.zeros(1, 1, 1, 1))
+
+
+def test_an_ensemble_combines_as_it_says():
+    assert torch.allclose(combined("softmax"), ANSWERS.softmax(2).mean(0).log())
+    assert torch.allclose(combined("logits"), ANSWERS.mean(0))
+    assert [int(combined(combine).argmax()) for combine in ("softmax", "majority")] == [1, 0]
 
 
 def test_members_do_not_share_a_draw():

@@ -8,7 +8,7 @@ from toys import Wrapped, best_margin, linear, names, noisy
 from zoo import ZOO, Step
 
 import squall
-from squall import Linf
+from squall import L2, Linf
 
 THREAT = Linf(0.02)
 UNREPAIRABLE = {"sealed", "median in SciPy", "winners take all"}
@@ -36,6 +36,7 @@ def test_sound_models_raise_no_alarm(digit_net, some_digits):
         barrage,
         squall.Smoothing(digit_net, 0.1),
         squall.Ensemble(weights, 3),
+        squall.Ensemble(weights, 5, "majority"),
     ):
         assert squall.audit(model, *some_digits, threat=Linf(0.08)).findings == []
 
@@ -69,6 +70,8 @@ def test_a_model_in_numpy_is_left_to_black_box_attacks():
     sealed = Wrapped(lambda x: torch.from_numpy(x.flatten(1).numpy() @ weight.T + bias))
     result = squall.audit(sealed, images, labels, threat=THREAT)
     assert (names(result), result.trusted) == ({"no_gradient"}, False)
+    helped = squall.audit(sealed, images, labels, threat=L2(0.1), effort="quick", source=model)
+    assert helped.robust.value == pytest.approx(float((best_margin(model, images, labels, L2(0.1)) < 0).float().mean()))
     assert result.robust.value == pytest.approx(float((best_margin(model, images, labels, THREAT) < 0).float().mean()))
 
 

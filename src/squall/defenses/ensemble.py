@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from squall.checks import at_least, one_of
 
 COMBINATIONS = ("softmax", "logits", "majority")
+LEAD = 0.1
 
 
 class Ensemble(nn.Module):
     """Calls `model` `members` times, each a call of its own, so that weight noise is drawn afresh for each.
 
-    combine: "softmax" returns the log of the mean softmax, and "logits" the mean logits. "majority" returns the vote
-    counts plus the mean softmax, which breaks ties without favouring a class; its gradient is that of "softmax".
+    combine: "softmax" returns the log of the mean softmax, and "logits" the mean logits. "majority" returns the same
+    as "softmax", but with the most voted class raised to the top, so that the answer is the vote's and has a gradient.
     """
 
     def __init__(self, model: nn.Module, members: int = 13, combine: str = "softmax") -> None:
@@ -32,10 +33,12 @@ class Ensemble(nn.Module):
         soft = logits.log_softmax(2).logsumexp(0) - math.log(self.members)
         if self.combine == "softmax":
             return soft
+        scores = soft.detach()
         votes = F.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
         # Halved, the tie-break stays below one vote even where a softmax rounds to 1.
-        finite = soft.clamp_min(torch.finfo(soft.dtype).min)
-        return votes + soft.detach().exp() / 2 + (finite - finite.detach())
+        winner = (votes + scores.float().exp() / 2).argmax(1, keepdim=True)
+        lift = (scores.amax(1, keepdim=True) + LEAD - scores.gather(1, winner)) * (winner != scores.argmax(1, True))
+        return soft.scatter_add(1, winner, lift)
 
     def extra_repr(self) -> str:
         return f"members={self.members}, combine={self.combine!r}"

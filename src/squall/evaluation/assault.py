@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from squall import losses
-from squall.attacks import APGD, PGD, SPSA, AggMo, Attack, Gust, Square, Transfer
+from squall.attacks import APGD, DDN, PGD, SPSA, AggMo, Attack, Gust, Square, Transfer
 from squall.attacks.distance import ANYWHERE, LeastDistance
 from squall.attacks.gradients import Backprop
 from squall.attacks.gust import SURE, Campaign
@@ -19,6 +19,7 @@ from squall.evaluation.diagnosis import Diagnosis, View
 from squall.evaluation.efforts import Effort
 from squall.memory import batch_size
 from squall.seeding import fresh_seed, seeded
+from squall.threats import L2
 
 PLAIN_PGD = PGD(steps=10)
 CHECK_STEPS, CHECK_QUERIES, CHECK_DRAWS = 20, 64, 8
@@ -130,7 +131,7 @@ class Assault:
         )
 
     def unstick(self) -> None:
-        """Hand the images that no gradient moved to the black-box attacks."""
+        """Hand the images that no gradient moved to the other attacks."""
         stuck = (self.points == self.judge.images).flatten(1).all(1) & (self.judge.threat.eps > 0)
         rows = self.standing(SURE) if stuck.any() else stuck.nonzero()[:, 0]
         rows = rows[stuck[rows]]
@@ -138,9 +139,7 @@ class Assault:
         if len(rows):
             self.note("stuck", rows, 1.0)
             task = self.task.take(rows)
-            self.improve(
-                rows, self.black_box(task, True), *([self.smoothed(task, True)] if self.diagnosis.views else [])
-            )
+            self.improve(rows, *(challenger(task, True) for challenger in self.challengers(own=True).values()))
 
     def black_box(self, task: Task, earnest: bool) -> Tensor:
         task, queries = self.blind(task), self.effort.queries if earnest else CHECK_QUERIES
@@ -220,6 +219,7 @@ class Assault:
         draws = 4 if task.random else 1
         tries = [APGD(100, draws).run(task), APGD(50, draws, restarts=2, loss=losses.dlr).run(task)]
         tries += [challenger(task, True) for name, challenger in self.challengers(True).items() if name != "black box"]
+        tries += [DDN(100, draws).run(task)] if isinstance(task.threat, L2) else []
         tries.append(Square(500 if task.random else 1500).run(self.blind(task)))
         if task.random:
             tries += [self.at_retries(task, self.points[rows]), AggMo(150, draws, reach=1 / 8).run(task)]
