@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,3 +90,13 @@ def test_a_model_that_cannot_be_copied_runs_unfolded():
     model = Wrapped(net, net)
     model.rows = (row for row in IMAGES)
     assert not chosen(model).plan.fold
+
+
+def test_a_large_job_is_compiled_where_that_pays_and_the_compiler_works(monkeypatch):
+    assert not chosen(network(), passes=10**12, compilable=True).plan.compile
+    monkeypatch.setitem(twin.COMPILE_WORK, "cpu", 0)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    assert chosen(network(), compilable=True).plan.compile
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, inputs: 1 / 0))
+    torch.compiler.reset()
+    assert not chosen(network(), compilable=True).plan.compile

@@ -75,14 +75,13 @@ def test_a_model_in_numpy_is_left_to_black_box_attacks():
     assert result.robust.value == pytest.approx(float((best_margin(model, images, labels, THREAT) < 0).float().mean()))
 
 
-@pytest.mark.parametrize("reseed", [torch.manual_seed, np.random.seed])
-def test_a_model_that_reseeds_is_attacked_as_deterministic(reseed):
+@pytest.mark.parametrize(("reseed", "draw"), [(torch.manual_seed, torch.randn), (np.random.seed, np.random.randn)])
+def test_a_model_that_reseeds_is_attacked_as_deterministic(reseed, draw):
     model, images, labels = linear()
 
     def answer(x):
         reseed(0)
-        noise = torch.randn(1, 1, 6, 5) if reseed is torch.manual_seed else torch.tensor(np.random.randn(6, 5)).float()
-        return model(x + 0.1 * noise)
+        return model(x + 0.1 * torch.as_tensor(draw(6, 5)).float())
 
     result = squall.audit(Wrapped(answer, model), images, labels, threat=THREAT)
     shifted = copy.deepcopy(model)

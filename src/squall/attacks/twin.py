@@ -25,8 +25,9 @@ LEAST_COSINE = 0.9
 LEAST_WORK = 500_000
 # The job must be this many times the size of the check.
 LEAST_PASSES = 100 * CHECK_IMAGES
-# Multiply-adds in the whole job, above which compiling repays its minute or so.
-COMPILE_WORK = {"cpu": 5e13, "cuda": 1e16}
+# Multiply-adds in the whole job, above which compiling repays its minute or so. On a CPU the convolutions take nearly
+# all the time, and it leaves them as they are.
+COMPILE_WORK = {"cuda": 1e16}
 
 
 @dataclass(frozen=True)

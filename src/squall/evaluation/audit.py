@@ -99,37 +99,32 @@ def audit(
             "png": png,
             "batch_size": size,
         }
-        pieces = memory.Pieces(size)
+        pieces, budget = memory.Pieces(size), EFFORTS[effort]
 
         def first_look() -> Diagnosis:
-            chunk, passes = (
-                next(batches.chunks(size)),
-                count * (sum(a.passes for a in attacks) or EFFORTS[effort].steps),
-            )
+            chunk = next(batches.chunks(size))
+            passes = count * (sum(attack.passes for attack in attacks) or budget.steps)
 
             def look(rows: slice) -> Diagnosis:
                 with seeded(seed, "diagnosis"):
                     task = task_of(model, chunk, rows, threat, targeted)
-                    return diagnose(model, task, passes, repair=repair, exact=bool(attacks) or effort == "thorough")
+                    return diagnose(model, task, passes, repair=repair, exact=bool(attacks) or budget.portfolio)
 
             return pieces.next(look, 0, len(chunk.images))[0]
 
         if folder is None:
             store, diagnosis = Store() if labels is not None else Store.temporary(), first_look()
         else:
-            store = Store(folder / UNFINISHED)
-            diagnosis = open_folder(
-                folder, settings, {device.type: identity.behaviour(call, example)}, first_look, team
-            )
+            store, logits = Store(folder / UNFINISHED), {device.type: identity.behaviour(call, example)}
+            diagnosis = open_folder(folder, settings, logits, first_look, team)
             if (folder / SUMMARY).exists():
                 return finished(folder, team)
 
-        auditor = Auditor(model, example, threat, EFFORTS[effort], seed, diagnosis, attacks, source, targeted, png)
+        auditor = Auditor(model, example, threat, budget, seed, diagnosis, attacks, source, targeted, png, pieces)
         done, report = set(store.paths()), progress or (lambda done, count: None)
         report(min(len(done) * size, count), count)
         for chunk in batches.chunks(size, skip=lambda number: number in done or number % team.size != team.rank):
-            parts = pieces.map(lambda rows, chunk=chunk: auditor.examine(chunk, rows, pieces.size), len(chunk.images))  # type: ignore[misc]
-            store.put(chunk.number, joined(parts))
+            store.put(chunk.number, auditor.record(chunk))
             report(min((chunk.number + 1) * size, count), count)
 
     team.wait()
@@ -167,11 +162,8 @@ def open_folder(
     team.wait()
     plan = files.read_json(path)
     for device, now in logits.items():
-        if (
-            now
-            and (then := plan["logits"].get(device))
-            and np.abs(np.subtract(now, then)).max() > 1e-3 * np.abs(then).max()
-        ):
+        then = plan["logits"].get(device)
+        if now and then and not np.allclose(now, then, rtol=0, atol=1e-3 * np.abs(then).max()):
             raise ValueError(f"{folder} holds an audit of a model that answers differently; choose another folder")
     return Diagnosis.from_json(plan["diagnosis"])
 
@@ -181,13 +173,6 @@ def finished(folder: Path, team: Team) -> Result:
     if team.leads:
         shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
     return Result.load(folder)
-
-
-def joined(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The records of a batch that had to be worked in pieces, as one."""
-    outcomes = Outcomes.joined([{name: values.numpy() for name, values in part.items()} for part in parts]).arrays()
-    rest = {name: torch.cat([part[name] for part in parts if name in part]) for name in parts[0].keys() - outcomes}
-    return rest | {name: torch.from_numpy(values) for name, values in outcomes.items()}
 
 
 def provenance(images: Any, device: torch.device, classes: int) -> dict[str, Any]:

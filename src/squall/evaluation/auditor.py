@@ -3,26 +3,30 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
-from squall.attacks import Attack
+from squall import losses
+from squall.attacks import APGD, PGD, Attack
 from squall.attacks.task import Task
 from squall.borrowing import Model, caller, home, isolated
 from squall.data import Chunk
 from squall.evaluation import cost
 from squall.evaluation.assault import Assault
+from squall.evaluation.challengers import check, unstick
 from squall.evaluation.diagnosis import Diagnosis, spread_over
 from squall.evaluation.efforts import Effort
-from squall.evaluation.outcomes import EVIDENCE
+from squall.evaluation.outcomes import EVIDENCE, Outcomes
+from squall.evaluation.portfolio import run_portfolio
 from squall.evaluation.progress import Trail
 from squall.evaluation.scoring import in_halves, tally
+from squall.memory import Pieces
 from squall.seeding import seeded
 from squall.threats import Threat, per_image
 
-PLAIN_DRAWS = 8
+PLAIN_PGD, PLAIN_DRAWS = PGD(steps=10), 8
 KNOWN_SEED_SHARE = 4
 EXAMPLES = 6
 LEVELS = 255
@@ -51,6 +55,7 @@ class Auditor:
     source: nn.Module | None
     targeted: bool
     png: bool
+    pieces: Pieces
 
     @cached_property
     def twin(self) -> Model:
@@ -59,11 +64,18 @@ class Auditor:
     def guarded(self, model: Model) -> Model:
         return isolated(model) if self.diagnosis.randomness == "frozen" else model
 
-    def examine(self, chunk: Chunk, rows: slice, room: int) -> dict[str, Tensor]:
+    def record(self, chunk: Chunk) -> dict[str, Tensor]:
+        """All that is kept of a batch. Where memory is short it is examined in pieces, and joined again."""
+        parts = self.pieces.map(partial(self.examine, chunk), len(chunk.images))
+        outcomes = Outcomes.joined([{name: values.numpy() for name, values in part.items()} for part in parts]).arrays()
+        rest = {name: torch.cat([part[name] for part in parts if name in part]) for name in parts[0].keys() - outcomes}
+        return rest | {name: torch.from_numpy(values) for name, values in outcomes.items()}
+
+    def examine(self, chunk: Chunk, rows: slice) -> dict[str, Tensor]:
         """The arrays of `Outcomes` for these rows, with their `adversarial` images and what else a report shows."""
         task = task_of(self.model, chunk, rows, self.threat, self.targeted)
         own = in_halves(task.model) if self.diagnosis.random else self.guarded(task.model)
-        judge = replace(task, model=own, random=self.diagnosis.random, room=room)
+        judge = replace(task, model=own, random=self.diagnosis.random, room=self.pieces.size)
         labels, place, draws = chunk.labels[rows], chunk.start + rows.start, self.effort.draws
 
         def score(name: str, points: Tensor, draws: int) -> tuple[Tensor, Tensor]:
@@ -81,7 +93,7 @@ class Auditor:
             slack = max(self.diagnosis.twin.slack, spread / 4 if self.png else 0)
             assault = Assault(judge, self.twin, self.diagnosis, self.effort, self.source, slack)
             trail = Trail(judge, (judge.lead(logits) <= 0).float())
-            assault.run(self.attacks, trail)
+            self.attack(assault, trail)
             if judge.random:
                 self.weigh_randomness(assault, labels.to(judge.labels.device))
 
@@ -98,6 +110,26 @@ class Auditor:
             record["example_rows"] = shown = examples(record)
             record["example_images"] = chunk.images[shown]
         return {name: values.cpu() for name, values in record.items()}
+
+    def attack(self, assault: Assault, trail: Trail) -> None:
+        """Run the audit's own attack, or else just the named ones, which the checks then judge but do not add to."""
+        attacks, diagnosis, draws = self.attacks, self.diagnosis, self.effort.choice_draws
+        if diagnosis.gradient != "missing":
+            assault.plain = PLAIN_PGD.run(replace(assault.judge, model=self.twin))
+        task = replace(assault.task if diagnosis.views else assault.blind(assault.task), observer=trail)
+        if diagnosis.positional:
+            # Gust and the checks set images aside, which would move the others to rows with other answers.
+            attacks = attacks or [APGD(min(self.effort.steps, 200) // 2, restarts=2, loss=losses.margin)]
+        if attacks:
+            assault.points = assault.judge.best([assault.named(attack, task) for attack in attacks], draws)
+        else:
+            assault.points = assault.campaign(task) if diagnosis.views else task.images
+            unstick(assault)
+            assault.points = assault.referee.best([assault.points, assault.plain], draws)
+        if not diagnosis.positional:
+            check(assault, own=not attacks)
+        if self.effort.portfolio and not attacks:
+            run_portfolio(assault)
 
     def weigh_randomness(self, assault: Assault, labels: Tensor) -> None:
         if (calm := cost.without_randomness(self.model, assault.judge)) is not None:
