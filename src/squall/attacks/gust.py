@@ -92,8 +92,9 @@ class Campaign:
             affordable = int(goal - float(self.steps.sum())) // len(rows)
             if affordable < max(self.length // 2, 1) or self.length > 4 * steps:
                 return
-            # A round that would leave too little for a longer one takes all that is left.
-            self.length = 2 * self.length if affordable >= 5 * self.length else affordable
+            # The last round is about half of the whole, so that its gain tells what as many steps again might bring.
+            last = affordable < 3 * self.length
+            self.length = affordable if last else min(2 * self.length, (affordable - self.length) // 2)
             self.temperature /= 2
             self.refine(rows, self.length)
 

@@ -15,7 +15,7 @@ from squall.borrowing import Model, caller, home, isolated
 from squall.data import Chunk
 from squall.evaluation import cost
 from squall.evaluation.assault import Assault
-from squall.evaluation.challengers import check, unstick
+from squall.evaluation.challengers import check, insist, unstick
 from squall.evaluation.diagnosis import Diagnosis, spread_over
 from squall.evaluation.efforts import Effort
 from squall.evaluation.outcomes import EVIDENCE, Outcomes
@@ -125,6 +125,7 @@ class Auditor:
         else:
             assault.points = assault.campaign(task) if diagnosis.views else task.images
             unstick(assault)
+            insist(assault)
             assault.points = assault.referee.best([assault.points, assault.plain], draws)
         if not diagnosis.positional:
             check(assault, own=not attacks)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from squall import losses
-from squall.attacks import SPSA, Gust, Square, Transfer
+from squall.attacks import APGD, SPSA, Gust, Square, Transfer
 from squall.attacks.distance import ANYWHERE
 from squall.attacks.gradients import Backprop
-from squall.attacks.gust import SURE, Campaign
+from squall.attacks.gust import LOW_COHERENCE, SURE, Campaign
 from squall.attacks.repair import jittered
 from squall.attacks.task import Task
 from squall.evaluation.assault import CHECK_DRAWS, Assault
@@ -36,6 +36,12 @@ def unstick(assault: Assault) -> None:
         assault.note("stuck", rows, 1.0)
         task = assault.task.take(rows)
         assault.improve(rows, *(challenger(task, True) for challenger in challengers(assault, own=True).values()))
+
+
+def insist(assault: Assault) -> None:
+    """A repaired gradient is only near the truth, so the images that resist it get an attack that roams more widely."""
+    if assault.effort.escalates and any(assault.diagnosis.views[:1]) and len(rows := assault.standing(SURE)):
+        assault.improve(rows, APGD(restarts=2, loss=losses.margin).run(assault.task.take(rows)))
 
 
 def black_box(assault: Assault, task: Task, earnest: bool) -> Tensor:
@@ -64,7 +70,7 @@ def challengers(assault: Assault, own: bool) -> dict[str, Challenger]:
         return lambda task, earnest: gust(assault, assault.viewed(task, view), earnest)
 
     found: dict[str, Challenger] = {"black box": partial(black_box, assault)}
-    if assault.diagnosis.views:
+    if assault.diagnosis.views and assault.diagnosis.coherence >= LOW_COHERENCE:  # else its own noise smooths it
         found["smoothed gradient"] = partial(smoothed, assault)
     for view in assault.diagnosis.views[own:]:
         found[f"{' + '.join(view) or 'own'} gradient"] = through(view)

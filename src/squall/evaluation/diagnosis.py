@@ -46,7 +46,7 @@ class Diagnosis:
     randomness: "fresh", "frozen" or "none".
     output: "logits", "probabilities" or "scaled".
     gradient: the model's own is "usable", "zero", "non-finite" or "missing" (the backward pass fails).
-    views: the ways to a gradient that differ from one another, the best first. Empty if there is none.
+    views: the distinct ways to a gradient that are not clearly beaten, the likeliest first. Empty if there is none.
     coherence: the share of one draw's squared gradient that other draws have too.
     positional: the model is not random, yet an image's answer changes with its row, as under a replayed draw.
     """
@@ -93,7 +93,8 @@ def diagnose(model: nn.Module, task: Task, passes: int, *, repair: bool, exact: 
     twin = Twin()
     if kind != "frozen":
         view = partial(repaired, repairs=views[0] if views else ())
-        exact = (exact and not task.random) or not views
+        # Steps that hide a gradient tend to be ones that a rounding error can tip.
+        exact = not views or (not task.random and (exact or bool(views[0])))
         twin = choose_twin(model, task, passes, exact=exact, view=view, compilable=views == [()])
     shared = coherence(replace(task, model=repaired(task.model, views[0]))) if views and task.random else 1.0
     return Diagnosis(kind, output, gradient, tuple(views), shared, depends_on_batch(task), depends_on_row(task), twin)
@@ -145,7 +146,7 @@ def changes_logits(task: Task, seed: int) -> bool:
 
 
 def find_views(task: Task, output: str, repair: bool) -> tuple[str, list[View]]:
-    """The state of the model's own gradient, and the distinct views that give one, the best first."""
+    """The state of the model's own gradient, and the distinct views that give a good one."""
     few, seed = spread_over(task, 4), fresh_seed()
     views = list(INSIDES) if repair else [()]
     tapped = [(*inside, "tap") for inside in INSIDES]
@@ -171,7 +172,7 @@ def find_views(task: Task, output: str, repair: bool) -> tuple[str, list[View]]:
 
 
 def race(task: Task, views: list[View]) -> list[View]:
-    """The views in order of a short attack's success. The first keeps its place unless another clearly beats it."""
+    """The views, in their order, less those that another clearly beats in a short attack."""
     points = {}
     for view in views:
         source = Backprop(repaired(task.model, view), task.aim(losses.margin))
@@ -183,8 +184,7 @@ def race(task: Task, views: list[View]) -> list[View]:
     leads = task.leads(list(points.values()), 4).mean(1)
     ahead = (leads[:, None] > leads[None]).sum(2)  # on how many images one view beats another
     clearly = ahead - ahead.T > 2.5 * (ahead + ahead.T).sqrt()
-    order = sorted(range(len(points)), key=lambda place: (bool(clearly[:, place].any()), place))
-    return [list(points)[place] for place in order]
+    return [view for view, beaten in zip(points, clearly.any(0), strict=True) if not beaten] or list(points)
 
 
 def coherence(task: Task, draws: int = 8) -> float:
