@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,3 +52,9 @@ def test_a_module_of_ones_own_is_given_again_to_load(net, few, quick, tmp_path, 
         squall.load(tmp_path)
     with pytest.raises(ValueError, match="another network"):
         squall.load(tmp_path, nn.Linear(64, 10))
+
+
+def test_the_kept_checkpoint_of_format_1_opens():
+    model = squall.load(Path(__file__).parents[2] / "benchmarks" / "weights" / "cni-w-resnet20")
+    assert len(model.noises()) == 20
+    assert model(torch.rand(2, 3, 32, 32)).shape == (2, 10)

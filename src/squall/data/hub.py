@@ -32,7 +32,7 @@ def read_hub(name: str, split: str) -> Listing:
     try:
         import datasets
     except ImportError:
-        raise ValueError(f"hf:{name} needs the `datasets` library; run pip install 'squall[hf]'") from None
+        raise ValueError(f"hf:{name} needs the `datasets` library; run pip install datasets") from None
 
     source = f"hf:{name}"
     configured = re.fullmatch(r"(.+):([\w.-]+)", name)

@@ -106,6 +106,8 @@ class Barrage(nn.Module):
             raise ValueError(f"transforms all need colour, but the images have {channels} channel; choose others")
 
         low, high = self._depths
+        if not high:  # Drawing nothing shows an audit that the model is not random.
+            return Draw(size, [[] for _ in range(n)], {})
         depths = (low + random(n) * (high - low + 1)).astype(int).tolist()
         shuffled = random(n, len(groups)).argsort(1).tolist()
         repeating = (random(n, high) * len(groups)).astype(int).tolist()

@@ -81,7 +81,7 @@ def hf_classifier(name: str) -> Classifier:
     try:
         from transformers import AutoImageProcessor, AutoModelForImageClassification
     except ImportError:
-        raise ValueError(f"hf:{name} needs the `transformers` library; run pip install 'squall[hf]'") from None
+        raise ValueError(f"hf:{name} needs the `transformers` library; run pip install transformers") from None
 
     try:
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
