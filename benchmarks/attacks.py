@@ -2,7 +2,8 @@
 
 python benchmarks/attacks.py CIFAR10
 
-The subject is adversarially trained and not random, but for PGD with draws. Each time is the best of --repeats runs.
+The subject is adversarially trained and not random, but for PGD with draws.
+Each time is the best of as many runs as start within three seconds.
 C&W and DDN are judged by the median L2 distance of the mistakes that they find, on images that are right when clean.
 """
 
@@ -99,8 +100,8 @@ def contests(images: torch.Tensor, labels: torch.Tensor) -> dict:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--images", type=int, default=256)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--images", type=int, default=128)
+    parser.add_argument("--repeats", type=int, default=20)
     parser.add_argument("--only", default="", help="attacks whose names hold this")
     parser.add_argument("--device", default="cpu")
     given = parser.parse_args()

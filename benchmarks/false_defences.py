@@ -37,7 +37,7 @@ def measure(name: str, images: torch.Tensor, labels: torch.Tensor, eps: float, w
 
     row = {"model": name, "clean": result.clean.value, "audit": accuracy(lambda: result.adversarial)}
     if expert is not None:
-        tailored = squall.attacks.APGD(100, 4 if random else 1, loss=squall.losses.margin)
+        tailored = squall.attacks.APGD(100, 4 if random else 1, loss=squall.losses.margin, stop=False)
         row["tailored"] = accuracy(partial(tailored, Step(expert), images, labels, threat))
     if expert is not None and with_peers:
         row["AutoAttack"] = accuracy(

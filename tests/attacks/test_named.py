@@ -8,7 +8,7 @@ from squall.attacks.rules import Halving
 from squall.threats import lengths
 
 THREATS = [Linf(0.02), L2(0.1)]
-GRADIENT = [attacks.FGSM(), attacks.PGD(60), attacks.APGD(60), attacks.AggMo(300, 2)]
+GRADIENT = [attacks.FGSM(), attacks.PGD(60), attacks.APGD(60, stop=False), attacks.AggMo(300, 2)]
 QUERY = [attacks.Square(600), attacks.SPSA(30, pairs=32), attacks.NAttack(80, population=40)]
 SHORT = [
     attacks.FGSM(),

@@ -18,7 +18,9 @@ UNREPAIRABLE = {"sealed", "median in SciPy", "winners take all"}
 def test_a_false_defence_is_broken_or_not_trusted(name, digit_net, some_digits):
     images, labels = some_digits
     (model, expert), threat = ZOO[name](digit_net), Linf(0.16)
-    tailored = squall.attacks.APGD(50, loss=squall.losses.margin)(Step(expert), images, labels, threat, seed=0)
+    tailored = squall.attacks.APGD(50, loss=squall.losses.margin, stop=False)(
+        Step(expert), images, labels, threat, seed=0
+    )
     result = squall.audit(model, images, labels, threat=threat)
     broken = result.robust.value <= squall.score(model, tailored, labels).value + 0.025
     assert broken or (name in UNREPAIRABLE and not result.trusted)

@@ -76,7 +76,8 @@ class Attack(ABC):
             device, dtype = home(model, images)
             call = caller(model, dtype)
             images = images.to(device, copy=True)
-            kind = randomness(call, images[:2])
+            # A single pass chooses nothing and draws nothing, so it need not know.
+            kind = randomness(call, images[:2]) if self.passes > 1 else "fresh"
             call = isolated(call) if kind == "frozen" else call
             check_classes(labels, first_call(call, images[:2]).shape[1], targets)
             aims = (labels if targets is None else targets).to(device, copy=True)

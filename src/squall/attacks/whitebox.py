@@ -51,13 +51,16 @@ class APGD(Attack):
     """PGD that tunes its own step size (Croce and Hein, 2020).
 
     Unlike the original it averages the loss over the draws as well as the gradient, and no one draw counts as success.
+    stop: on a model that is not random, spend no more passes on an image once it has fallen.
     """
 
     _: KW_ONLY
     loss: losses.Loss = losses.cross_entropy
+    stop: bool = True
 
     def climb(self, task: Task) -> Tensor:
-        return task.ascend(Backprop(task.model, task.aim(self.loss), self.draws), Halving(task.random), self.steps)
+        source = Backprop(task.model, task.aim(self.loss), self.draws)
+        return task.ascend(source, Halving(task.random), self.steps, stop=self.stop)
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ class Auditor:
         task = replace(assault.task if diagnosis.views else assault.blind(assault.task), observer=trail)
         if diagnosis.positional:
             # Gust and the checks set images aside, which would move the others to rows with other answers.
-            attacks = attacks or [APGD(min(self.effort.steps, 200) // 2, restarts=2, loss=losses.margin)]
+            attacks = attacks or [APGD(min(self.effort.steps, 200) // 2, restarts=2, loss=losses.margin, stop=False)]
         if attacks:
             assault.points = assault.judge.best([assault.named(attack, task) for attack in attacks], draws)
         else:
