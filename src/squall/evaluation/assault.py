@@ -19,6 +19,8 @@ CHECK_DRAWS = 8
 LEAST_SHARE = 0.5
 # The attack wants this many times the draws at which the mean gradient is half signal.
 WANTED_SIGNAL = 3
+# An attack that leaves less accuracy than this cannot have been much too weak, whatever hindered it.
+NOTHING_LEFT = 0.01
 
 
 class Assault:
@@ -60,22 +62,27 @@ class Assault:
         return points
 
     def campaign(self, task: Task) -> Tensor:
-        """Gust, for longer where the gradient is noisy, and again while its last round still gains."""
+        """Gust, doubled in length for as long as it is unfinished and the effort allows."""
         effort, campaign = self.effort, Campaign(task, Gust(coherence=self.diagnosis.coherence))
         # Without draws to average, the other attacks of a portfolio make better use of the passes.
         spent = effort.steps // 8 if effort.portfolio and not task.random else effort.steps
         spent = int(spent * max(campaign.resisting, LEAST_SHARE))
-        spent = min(max(spent, int(WANTED_SIGNAL / self.diagnosis.coherence)), effort.most_steps)
         campaign.spend(spent)
         gain, extra = self.gain(campaign), torch.zeros_like(campaign.lead)
-        while gain.mean() > effort.tolerance and 2 * spent <= effort.most_steps:
-            campaign.spend(spent)
-            gain, spent = self.gain(campaign), 2 * spent
+        while spent < effort.most_steps and self.unfinished(campaign, spent, gain):
+            campaign.spend(more := min(spent, effort.most_steps - spent))
+            gain, spent = self.gain(campaign), spent + more
             extra += gain
         for name, values in {"steps": campaign.steps, "last gain": gain, "extra gain": extra}.items():
             self.note(name, slice(None), values)
         self.note("budget", slice(None), spent)
         return campaign.points
+
+    def unfinished(self, campaign: Campaign, spent: int, gain: Tensor) -> bool:
+        """Whether the attack is still gaining or has not yet averaged out the noise, and has something left to take."""
+        if gain.mean() <= self.effort.tolerance and spent * self.diagnosis.coherence >= WANTED_SIGNAL:
+            return False
+        return bool((self.referee.leads([campaign.points], CHECK_DRAWS) <= 0).float().mean() >= NOTHING_LEFT)
 
     def gain(self, campaign: Campaign) -> Tensor:
         """How much the campaign's last round added to each image's chance of success."""

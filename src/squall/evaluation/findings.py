@@ -1,18 +1,17 @@
 """Signs that the attack failed, rather than that the defence held. Each names its cause and what to do next."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from squall.evaluation.assault import WANTED_SIGNAL
+from squall.evaluation.assault import NOTHING_LEFT, WANTED_SIGNAL
 from squall.evaluation.diagnosis import Diagnosis
 from squall.evaluation.efforts import Effort
 from squall.evaluation.outcomes import Outcomes
 from squall.evaluation.scoring import NO_ANSWER
 
-NOTHING_LEFT = 0.01
 # A gradient is faithful while the gain that it predicts and the real gain are within this factor.
 FAITHFUL = 0.6
 
@@ -38,12 +37,11 @@ class Finding:
 
 def find(diagnosis: Diagnosis, outcomes: Outcomes, effort: Effort, *, classes: int, train_mode: bool) -> list[Finding]:
     """All findings, those that cast doubt first."""
-    # An attack that left nothing standing cannot have been too weak, whatever hindered it.
     beaten = outcomes.resisted.mean() < NOTHING_LEFT
     found = [
         *about_the_model(diagnosis, train_mode),
         *about_the_answers(outcomes, classes),
-        *(replace(f, doubt=False) if beaten else f for f in about_the_attack(diagnosis, outcomes.evidence, effort)),
+        *(() if beaten else about_the_attack(diagnosis, outcomes.evidence, effort)),
     ]
     return sorted(found, key=lambda finding: not finding.doubt)
 
