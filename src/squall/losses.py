@@ -1,5 +1,6 @@
 """What an attack maximises: from logits `(N, classes)` and labels `(N,)` to one number an image."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -17,6 +18,11 @@ def pick(logits: Tensor, labels: Tensor) -> Tensor:
 def rivals(logits: Tensor, labels: Tensor) -> Tensor:
     """The logits with each image's label ruled out."""
     return logits.scatter(1, labels[:, None], -torch.inf)
+
+
+def log_mean_softmax(logits: Tensor) -> Tensor:
+    """Several calls' logits `(draws, N, classes)`, pooled into one `(N, classes)`."""
+    return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

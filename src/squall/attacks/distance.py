@@ -12,7 +12,7 @@ from squall.attacks.base import Attack
 from squall.attacks.gradients import Backprop
 from squall.attacks.loop import Reading, Walk, ascend
 from squall.attacks.rules import adam, cosine, from_tanh, to_tanh
-from squall.attacks.task import Task
+from squall.attacks.task import Task, select
 from squall.checks import at_least, positive
 from squall.threats import L2, Linf, lengths, per_image, unit
 
@@ -71,8 +71,8 @@ class LeastDistance(Attack):
             record = Nearest(self.led(task))
             self.search(record.task, record)
             runs.append(record.verified())
-        distance, best = torch.stack([distance for _, distance in runs]).min(0)
-        return torch.stack([points for points, _ in runs])[best, torch.arange(len(best))], distance
+        distances = torch.stack([distance for _, distance in runs])
+        return select([points for points, _ in runs], -distances), distances.amin(0)
 
     def within(self, task: Task) -> tuple[Tensor, Tensor]:
         """The nearest mistakes brought to the task's radius, and their distances before that."""

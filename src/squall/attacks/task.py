@@ -1,6 +1,6 @@
 """One batch to attack, and the ways of judging points that no lucky draw can sway."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -60,12 +60,17 @@ class Task:
         """Logits `(draws, N, classes)`, from one call only if the model is not random."""
         return torch.stack([self.model(points) for _ in range(draws if self.random else 1)])
 
-    def leads(self, candidates: Sequence[Tensor], draws: int) -> Tensor:
-        """Leads `(candidates, draws, N)`. All candidates meet the same fresh draws, so that they compare sharply."""
-        seed, leads = fresh_seed(), []
+    def paired(self, candidates: Sequence[Tensor], draws: int) -> Iterator[Tensor]:
+        """Each candidate's `answers`. All meet the same fresh draws, so that they compare sharply."""
+        seed = fresh_seed()
         for points in candidates:
             with seeded(seed):
-                leads.append(torch.stack([self.lead(logits) for logits in self.answers(points, draws)]))
+                answers = self.answers(points, draws)
+            yield answers
+
+    def leads(self, candidates: Sequence[Tensor], draws: int) -> Tensor:
+        """Leads `(candidates, draws, N)`, on paired draws."""
+        leads = [torch.stack(list(map(self.lead, answers))) for answers in self.paired(candidates, draws)]
         return torch.stack(leads).nan_to_num(1e9, 1e9, -1e9)  # an answer that is not finite counts as a mistake
 
     def best(self, candidates: Sequence[Tensor], draws: int) -> Tensor:

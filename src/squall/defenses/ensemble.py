@@ -1,12 +1,11 @@
 """Several calls of one random model, combined into one answer."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from squall.checks import at_least, one_of
+from squall.losses import log_mean_softmax
 
 COMBINATIONS = ("softmax", "logits", "majority")
 LEAD = 0.1
@@ -30,7 +29,7 @@ class Ensemble(nn.Module):
         logits = torch.stack([self.model(images) for _ in range(self.members)])
         if self.combine == "logits":
             return logits.mean(0)
-        soft = logits.log_softmax(2).logsumexp(0) - math.log(self.members)
+        soft = log_mean_softmax(logits)
         if self.combine == "softmax":
             return soft
         scores = soft.detach()

@@ -11,7 +11,6 @@ from squall.attacks.rules import Momentum
 from squall.attacks.task import Task, select
 from squall.evaluation.assault import CHECK_DRAWS, Assault
 from squall.evaluation.challengers import challengers
-from squall.seeding import fresh_seed, seeded
 from squall.threats import L2
 
 
@@ -45,9 +44,7 @@ def at_retries(task: Task, start: Tensor) -> Tensor:
 
 
 def best_for_vote(assault: Assault, rows: Tensor, candidates: list[Tensor]) -> Tensor:
-    judge, seed, leads = assault.judge.take(rows), fresh_seed(), []
-    for points in candidates:
-        with seeded(seed):
-            answers = judge.answers(points, assault.effort.choice_draws)
+    judge, leads = assault.judge.take(rows), []
+    for answers in judge.paired(candidates, assault.effort.choice_draws):
         leads.append(judge.lead((answers == answers.amax(2, keepdim=True)).float().mean(0)))
     return select(candidates, torch.stack(leads))

@@ -1,6 +1,5 @@
 """What training minimises. Each objective is a small piece on the one loop, and combines with any defence."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -12,7 +11,7 @@ from squall.attacks.gradients import Backprop
 from squall.attacks.loop import ascend
 from squall.attacks.rules import Steepest
 from squall.checkpoints import undefended
-from squall.losses import Loss, cross_entropy, pick, rivals, soft_margin
+from squall.losses import Loss, cross_entropy, log_mean_softmax, pick, rivals, soft_margin
 from squall.nets.attacker import Attacker
 from squall.threats import per_image
 from squall.training.feed import Batch
@@ -235,9 +234,7 @@ class AdvRT(Objective):
         return F.nll_loss(self.pooled(attacked), batch.labels)
 
     def pooled(self, images: Tensor) -> Tensor:
-        """The log of the mean softmax."""
-        draws = torch.stack([self.learner(images).log_softmax(1) for _ in range(self.recipe.draws)])
-        return draws.logsumexp(0) - math.log(len(draws))
+        return log_mean_softmax(torch.stack([self.learner(images) for _ in range(self.recipe.draws)]))
 
 
 class Adapt(Objective):
