@@ -46,6 +46,13 @@ def borrowed(model: nn.Module) -> Iterator[None]:
                     buffer.data.copy_(saved)
 
 
+def in_front(layer: nn.Module, model: nn.Module) -> nn.Module:
+    """`layer` and then `model`, in the mode that `model` has. `train()` would reset the layers inside."""
+    both = nn.Sequential(layer, model)
+    both.training = layer.training = model.training
+    return both
+
+
 def own_generators(model: nn.Module) -> list[Generator]:
     """The generators that the model's modules keep as attributes."""
     values = {id(value): value for module in model.modules() for value in vars(module).values()}.values()

@@ -12,11 +12,9 @@ from torch import Tensor, nn
 from squall import files
 from squall.defenses.barrage import Barrage
 from squall.defenses.noise import Noisy, inject_noise
+from squall.files import CONFIG, WEIGHTS
 from squall.nets import registry
 from squall.seeding import seeded
-
-WEIGHTS = "model.safetensors"
-CONFIG = "config.json"
 
 
 class Blueprint(BaseModel):

@@ -11,7 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 FORMAT = 1
-SETTINGS = "settings.json"
+SETTINGS, WEIGHTS, CONFIG = "settings.json", "model.safetensors", "config.json"
 PARTIAL = ".partial-"
 
 

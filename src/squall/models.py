@@ -15,9 +15,10 @@ from types import ModuleType
 import torch
 from torch import nn
 
+from squall.borrowing import in_front
 from squall.data.opening import PICKLES
 from squall.data.resize import Resize
-from squall.files import read_json
+from squall.files import CONFIG, read_json
 from squall.nets.normalize import Normalize
 from squall.nets.pretrained import Classifier, hf_classifier, timm_classifier
 
@@ -66,9 +67,7 @@ def open_model(
 def _normalized(classifier: Classifier, normalize: Normalize) -> Classifier:
     if any(isinstance(layer, Normalize) for layer in classifier.module.modules()):
         raise ValueError("the model already has a Normalize layer; leave out mean and std")
-    module = nn.Sequential(normalize, classifier.module)
-    module.training = normalize.training = classifier.module.training  # `train()` would reset the layers inside.
-    return replace(classifier, module=module)
+    return replace(classifier, module=in_front(normalize, classifier.module))
 
 
 def _resized(classifier: Classifier, size: int | Sequence[int]) -> Classifier:
@@ -91,14 +90,14 @@ def _check_size(classifier: Classifier, spec: str) -> None:
 def _from_run(folder: Path) -> Classifier:
     if (folder / "preprocessor_config.json").exists():
         raise ValueError(f"{folder} holds a transformers model; give it as hf:{folder}")
-    config = read_json(folder / "config.json")
+    config = read_json(folder / CONFIG)
 
     from squall.checkpoints import load
 
     try:
         resize = Resize(**config["resize"]) if config.get("resize") else None
     except TypeError as error:
-        raise ValueError(f"`resize` in {folder / 'config.json'} is not valid ({error}); restore the file") from None
+        raise ValueError(f"`resize` in {folder / CONFIG} is not valid ({error}); restore the file") from None
     return Classifier(load(folder), resize, config.get("classes"))
 
 

@@ -2,14 +2,16 @@
 
 import hashlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 _adopted: ContextVar[Sequence[Generator]] = ContextVar("adopted", default=())
@@ -82,6 +84,16 @@ def seeded(seed: int, *stream: object) -> Iterator[None]:
         for place, generator in enumerate(generators()):
             reseed(generator, number + place)
         yield
+
+
+def replaying(seed: int, function: Callable[P, T]) -> Callable[P, T]:
+    """`function`, meeting the same draws on every call."""
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with seeded(seed):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def fresh_seed() -> int:

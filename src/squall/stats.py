@@ -26,6 +26,10 @@ class Estimate:
     def __str__(self) -> str:
         return f"{self.value:.1%} ({self.low:.1%} to {self.high:.1%})"
 
+    def columns(self, name: str) -> dict[str, float]:
+        """Its three cells in a table."""
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
 
 def shared_variance(replicates: Floats, batch: int) -> float:
     """The part of the variance of a column's mean that comes from images of one batch moving together.
@@ -46,6 +50,12 @@ def mean_variance(values: Floats, shared: float, draws: int) -> tuple[float, flo
         return 0.0, float(special.ndtri(1 - TAIL))
     freedom = (own + shared) ** 2 / (own**2 / max(len(values) - 1, 1) + shared**2 / max(draws - 1, 1))
     return own + shared, float(special.stdtrit(freedom, 1 - TAIL))
+
+
+def student(values: Floats) -> Estimate:
+    """The mean of independent `values` of any range, with Student's interval."""
+    mean, (variance, width) = float(values.mean()), mean_variance(values, 0.0, 1)
+    return Estimate(mean, mean - width * variance**0.5, mean + width * variance**0.5)
 
 
 def unseen(images: int) -> float:

@@ -1,13 +1,16 @@
 """All the experiments at `smoke`, in one parent folder, so that they share their models."""
 
 import csv
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from squall.evaluation.result import Result
 from squall.experiments import EXPERIMENTS, reproduce
+from squall.experiments.lab import Lab
 from squall.experiments.parts import Scale
 
 
@@ -96,6 +99,20 @@ def test_a_second_run_does_only_what_is_missing(table, parent):
     assert [path for path, stamp in stamps(store).items() if stamp != earlier[path]] == [lost]
 
 
+def test_a_piece_of_work_belongs_to_one_process_at_a_time(tmp_path):
+    first, second = (Lab("", Scale("smoke"), 0, tmp_path, torch.device("cpu"), print) for _ in range(2))
+
+    def enter(*causes):
+        with second.folder("models", "run", *causes) as folder:
+            return folder
+
+    with ThreadPoolExecutor() as pool, first.folder("models", "run", "same") as held:
+        waiting = pool.submit(enter, "same")
+        assert pool.submit(enter, "other").result() != held
+        assert not wait([waiting], timeout=0.2).done
+    assert waiting.result() == held
+
+
 def test_other_settings_into_a_folder_are_refused(table, parent):
     table("cni-steps")
     with pytest.raises(ValueError, match="seed was 0 and is now 1"):
@@ -124,4 +141,4 @@ def test_a_given_model_is_not_trained_and_falls_as_its_margin_says(tmp_path, squ
     with (tmp_path / "out" / "table.csv").open() as file:
         undefended = [line for line in csv.DictReader(file) if line["model"] == "Undefended"]
     assert [(line["clean"], line["paper"], line["audit"]) for line in undefended] == [("1", "0", "0")] * 2
-    assert {path.name for path in (tmp_path / "kept").iterdir()} == {"audits", "surrogates"}
+    assert {path.name for path in (tmp_path / "kept").iterdir()} == {".locks", "audits", "surrogates"}

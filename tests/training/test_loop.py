@@ -1,5 +1,6 @@
 import copy
 import json
+import shutil
 from itertools import count
 from pathlib import Path
 
@@ -77,6 +78,14 @@ def test_a_resumed_run_ends_on_the_same_bits(settings, net, few, quick, tmp_path
     unbroken, broken = (files.read_tensors(tmp_path / name / "state.safetensors") for name in ("unbroken", "broken"))
     assert unbroken.keys() == broken.keys()
     assert all(torch.equal(unbroken[name], broken[name]) for name in unbroken.keys() - {"notes"})
+
+
+def test_an_unfinished_run_of_the_first_release_goes_on(tmp_path, no_curves):
+    folder = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
+    before, net = history(folder), nn.Sequential(nn.Flatten(), nn.Linear(4, 2))
+    data = torch.arange(128, dtype=torch.uint8).view(32, 1, 2, 2), torch.arange(32) // 16
+    squall.train(net, data, "cni-w-resnet20", epochs=2, batch_size=8, out=folder)
+    assert len(before) == 1 and history(folder)[:-1] == before
 
 
 def test_a_full_disk_at_any_write_loses_nothing(net, few, quick, tmp_path, monkeypatch, no_curves, same_weights):

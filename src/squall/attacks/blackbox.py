@@ -17,7 +17,7 @@ from squall.attacks.task import Task
 from squall.borrowing import borrowed, caller, home, randomness
 from squall.checks import at_least, positive
 from squall.memory import batch_size
-from squall.seeding import fresh_seed, seeded
+from squall.seeding import fresh_seed, replaying
 from squall.threats import Linf, per_image, unit
 
 # The norm of each of Square's proposals under L2, in radii. The projection takes it from the rest of the image.
@@ -40,10 +40,8 @@ def probe(
     slope, square = torch.zeros_like(walk.point), walk.point.new_zeros(count)
     for group in torch.arange(pairs).split(max(1, (task.room or batch_size(walk.point)) // count)):
         directions, labels = sample(len(group), *walk.point.shape, like=walk.point), walk.labels.repeat(len(group))
-        seed, sides = fresh_seed(), []
-        for side in (directions, -directions):
-            with seeded(seed):
-                sides.append(query(place(side).flatten(0, 1), labels).loss.view(-1, count))
+        paired = replaying(fresh_seed(), query)
+        sides = [paired(place(side).flatten(0, 1), labels).loss.view(-1, count) for side in (directions, -directions)]
         half = ((sides[0] - sides[1]) / 2).nan_to_num(0.0, 0.0, 0.0).to(slope.dtype)
         slope += torch.einsum("gn,gnchw->nchw", half, directions)
         square += half.square().sum(0)
@@ -146,8 +144,7 @@ class Square(Attack):
         count, channels, _, width = task.images.shape
 
         def held(points: Tensor, labels: Tensor) -> Reading:
-            with seeded(seed):
-                return query(points, labels)
+            return replaying(seed, query)(points, labels)
 
         def rule(walk: Walk, reading: Reading) -> Tensor:
             nonlocal seed

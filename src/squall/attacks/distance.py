@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from squall import losses
 from squall.attacks.base import Attack
 from squall.attacks.gradients import Backprop
 from squall.attacks.loop import Reading, Walk, ascend
@@ -131,7 +130,6 @@ class CW(LeastDistance):
     rounds: int = 7
     step_size: float = 0.01
     weight: float = 0.01
-    loss: losses.Loss = losses.margin
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,7 +9,7 @@ from torch import Tensor
 from squall import losses
 from squall.attacks.loop import Reading, Rule, Source, Walk, Watcher, ascend
 from squall.borrowing import Model
-from squall.seeding import fresh_seed, seeded
+from squall.seeding import fresh_seed, replaying
 from squall.threats import Threat, per_image
 
 
@@ -62,11 +62,8 @@ class Task:
 
     def paired(self, candidates: Sequence[Tensor], draws: int) -> Iterator[Tensor]:
         """Each candidate's `answers`. All meet the same fresh draws, so that they compare sharply."""
-        seed = fresh_seed()
-        for points in candidates:
-            with seeded(seed):
-                answers = self.answers(points, draws)
-            yield answers
+        answers = replaying(fresh_seed(), self.answers)
+        return (answers(points, draws) for points in candidates)
 
     def leads(self, candidates: Sequence[Tensor], draws: int) -> Tensor:
         """Leads `(candidates, draws, N)`, on paired draws."""

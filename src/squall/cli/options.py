@@ -17,12 +17,16 @@ if TYPE_CHECKING:
     from squall.threats import Threat
 
 MODEL, ATTACK = "Model and defence", "Attack"
+DATA_FORMS = "Class folders, a CSV of file and label, Parquet, an .npz, or hf:NAME."
+RESUMES = "The folder to write. The same command again resumes it."
 
 Model = Annotated[
     str, typer.Argument(help="file.py:function, package.module:function, timm:NAME, hf:NAME, or a run's folder.")
 ]
-Data = Annotated[str, typer.Argument(help="Class folders, a CSV of file and label, Parquet, an .npz, or hf:NAME.")]
-Out = Annotated[Path, typer.Option(help="The folder to write. The same command again resumes it.")]
+Data = Annotated[str, typer.Argument(help=DATA_FORMS)]
+MaybeData = Annotated[str | None, typer.Option(help=DATA_FORMS)]
+Out = Annotated[Path, typer.Option(help=RESUMES)]
+MaybeOut = Annotated[Path | None, typer.Option(help=RESUMES)]
 Eps = Annotated[str, typer.Option(help="The radius, for pixels in [0, 1], such as 8/255.")]
 Norm = Annotated[str, typer.Option(help="linf or l2.")]
 Limit = Annotated[int | None, typer.Option(help="Take this many images, sampled across the classes.")]
@@ -98,9 +102,9 @@ def attack_of(text: str, source: "torch.nn.Module | None") -> "Attack":
 
 def classifier_of(spec: str, given: dict[str, Any], device: "torch.device") -> "Classifier":
     """The MODEL, with the defences that the command's options `given` add, on `device`."""
-    from squall.defenses.barrage import Barrage
+    from squall.borrowing import in_front
+    from squall.defenses.barrage import Barrage, barrages_in
     from squall.defenses.ensemble import Ensemble
-    from squall.evaluation.sweeps import behind_barrage
     from squall.models import open_model
     from squall.nets.surrogate import Surrogates
     from squall.seeding import seeded
@@ -108,9 +112,9 @@ def classifier_of(spec: str, given: dict[str, Any], device: "torch.device") -> "
     with seeded(given.get("seed") or 0, "model"):  # a user's function may draw weights
         found = open_model(spec, **{key: numbers(given.get(key), f"--{key}") for key in ("mean", "std", "size")})
     module, depth, gradient = found.module, given.get("barrage"), given.get("gradient")
-    if depth is not None and not any(isinstance(part, Barrage) for part in module.modules()):
-        module = behind_barrage(module, Barrage(depth))
-    barrages = [part for part in module.modules() if isinstance(part, Barrage)]
+    if depth is not None and not barrages_in(module):
+        module = in_front(Barrage(depth), module)
+    barrages = barrages_in(module)
     if gradient and not barrages:
         raise ValueError("--gradient is for a barrage, and this model has none; add one with --barrage")
     for barrage in barrages:

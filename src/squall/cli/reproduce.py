@@ -15,8 +15,8 @@ SHOWN = ("model", "attack", "published_attacked", "paper", "audit", "trusted", "
 
 def reproduce(
     name: Annotated[str | None, typer.Argument(help="An experiment. Without one, list them with their cost.")] = None,
-    data: Annotated[str | None, typer.Option(help="Class folders, a CSV, Parquet, an .npz, or hf:NAME.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The folder to write. The same command again resumes it.")] = None,
+    data: o.MaybeData = None,
+    out: o.MaybeOut = None,
     scale: Annotated[str, typer.Option(help="smoke (seconds), small (two cores) or paper (as published).")] = "small",
     seed: o.Seed = 0,
     model: Annotated[str | None, typer.Option(help="For BaRT: a MODEL to use in place of training one.")] = None,

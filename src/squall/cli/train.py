@@ -1,13 +1,14 @@
 """`squall train`."""
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
+
+from squall.cli import options as o
 
 if TYPE_CHECKING:
     from squall.training import loop
@@ -17,12 +18,12 @@ def train(
     recipe: Annotated[
         str | None, typer.Argument(help="A built-in name or a TOML file. Without one, list them.")
     ] = None,
-    data: Annotated[str | None, typer.Option(help="Class folders, a CSV, Parquet, an .npz, or hf:NAME.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The run's folder. The same command again resumes it.")] = None,
+    data: o.MaybeData = None,
+    out: o.MaybeOut = None,
     epochs: Annotated[int | None, typer.Option(help="Rescale the schedule to this many epochs.")] = None,
     limit: Annotated[int | None, typer.Option(help="Train on this many images.")] = None,
-    seed: Annotated[int, typer.Option(help="Every draw of the run follows from it.")] = 0,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda, ...; by default a GPU if there is one.")] = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. May be repeated.")
     ] = None,

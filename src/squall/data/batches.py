@@ -90,7 +90,7 @@ class Batches:
         elif isinstance(source, ImageSet):
             pairs = ((source.load(rows), source.labels[rows]) for rows in wanted)
         elif isinstance(source, DataLoader):
-            pairs = map(_pair, _reloaded(source, wanted))
+            pairs = map(_pair, reloaded(source, wanted, torch.Generator()))
         else:
             pairs = (_joined([_pair(source[row]) for row in rows]) for rows in wanted)
         return zip(numbers, pairs, strict=True)
@@ -157,8 +157,11 @@ def _random_access_order(source: Any) -> Sequence[int] | None:
     return None if holds_batches else range(len(source))
 
 
-def _reloaded(loader: DataLoader, batches: Iterable[list[int]]) -> DataLoader:
-    """A loader with the same workers and collation that reads just these batches."""
+def reloaded(loader: DataLoader, batches: Iterable[list[int]], generator: torch.Generator) -> DataLoader:
+    """A loader with the same workers and collation that reads just these batches.
+
+    The workers' seeds come from `generator`, and so take no draw from the global stream.
+    """
     return DataLoader(
         loader.dataset,
         batch_sampler=batches,
@@ -166,7 +169,7 @@ def _reloaded(loader: DataLoader, batches: Iterable[list[int]]) -> DataLoader:
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
-        generator=torch.Generator(),  # Otherwise it would draw its workers' seeds from the global stream.
+        generator=generator,
     )
 
 

@@ -197,6 +197,10 @@ class Barrage(nn.Module):
         return Draw(size, draw.names, params)
 
 
+def barrages_in(model: nn.Module) -> list[Barrage]:
+    return [part for part in model.modules() if isinstance(part, Barrage)]
+
+
 def _choose(wanted: Iterable[str | Transform], exclude: Sequence[str]) -> dict[str, Transform]:
     entries = [wanted] if isinstance(wanted, str | Transform) else wanted
     chosen = {t.name: t for t in (entry if isinstance(entry, Transform) else built_in.get(entry) for entry in entries)}

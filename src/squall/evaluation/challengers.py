@@ -17,7 +17,7 @@ from squall.attacks.task import Task
 from squall.evaluation.assault import CHECK_DRAWS, Assault
 from squall.evaluation.diagnosis import View
 from squall.memory import batch_size
-from squall.seeding import fresh_seed, seeded
+from squall.seeding import fresh_seed, replaying
 
 CHECK_STEPS, CHECK_QUERIES = 20, 64
 CHECKED_SHARE = 16
@@ -108,8 +108,7 @@ def compare_gains(assault: Assault, rows: Tensor, task: Task, points: Tensor, st
     source = Backprop(task.model, task.aim(losses.margin), CHECK_DRAWS // 2 if task.random else 1)
 
     def read(share: float) -> tuple[Tensor, Tensor]:
-        with seeded(seed):
-            reading = source(task.images + share * offset, task.labels)
+        reading = replaying(seed, source)(task.images + share * offset, task.labels)
         return reading.loss, (reading.gradient * offset).sum((1, 2, 3))
 
     slopes = [read((station + 0.5) / stations)[1] for station in range(stations)]

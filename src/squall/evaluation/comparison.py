@@ -33,15 +33,17 @@ class Comparison:
         write_comparison(self, Path(folder).expanduser())
 
 
+def gap(first: Result, second: Result, part: str) -> stats.Estimate:
+    """The paired difference in accuracy on the "clean" or the "attacked" images."""
+    a, b = (result.outcomes.hits(getattr(result.outcomes, part)) for result in (first, second))
+    return stats.difference(a, first.settings["batch_size"], b, second.settings["batch_size"])
+
+
 def compare(results: Mapping[str, Result]) -> Comparison:
     """Compare named audits. They must be of the same images, which is what makes small differences visible."""
     if len(results) < 2:
         raise ValueError(f"a comparison needs two audits or more, not {len(results)}")
     ranked = dict(sorted(results.items(), key=lambda item: -item[1].robust.value))
-
-    def gap(first: Result, second: Result, part: str) -> stats.Estimate:
-        a, b = (result.outcomes.hits(getattr(result.outcomes, part)) for result in (first, second))
-        return stats.difference(a, first.settings["batch_size"], b, second.settings["batch_size"])
 
     differences = []
     for (name, first), (other, second) in combinations(ranked.items(), 2):

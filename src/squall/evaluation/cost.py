@@ -13,11 +13,11 @@ from squall.attacks.gradients import Backprop
 from squall.attacks.repair import repaired, under
 from squall.attacks.rules import Momentum
 from squall.attacks.task import Task
-from squall.borrowing import Model, caller, home
-from squall.defenses.barrage import Barrage
+from squall.borrowing import caller, home
+from squall.defenses.barrage import barrages_in
 from squall.evaluation.diagnosis import View, attempt
 from squall.execution import frozen_copy
-from squall.seeding import fresh_seed, seeded
+from squall.seeding import fresh_seed, replaying
 
 KNOWN_SEED_STEPS = 8
 
@@ -36,12 +36,9 @@ def without_randomness(model: nn.Module, task: Task) -> Tensor | None:
     """The clean predictions with noise, dropout and barrages off; None if the model is random even so."""
 
     def answers() -> Tensor:
-        calm = model
-        if any(isinstance(module, Barrage) for module in model.modules()):
-            calm = frozen_copy(model)
-            for module in calm.modules():
-                if isinstance(module, Barrage):
-                    module.k = 0
+        calm = frozen_copy(model) if barrages_in(model) else model
+        for barrage in barrages_in(calm):
+            barrage.k = 0
         call = under(Calm, caller(calm, home(model, task.images)[1]))
         few = replace(task, model=call).answers(task.images[:2], 8)
         return call(task.images) if (few == few[0]).all() else few[:0]
@@ -54,17 +51,9 @@ def without_randomness(model: nn.Module, task: Task) -> Tensor | None:
 def with_known_seed(task: Task, view: View) -> Tensor | None:
     """The predictions under a short attack that knows the draw; None if seeding does not fix the model's draw."""
     seed = fresh_seed()
-
-    def frozen(model: Model) -> Model:
-        def call(images: Tensor) -> Tensor:
-            with seeded(seed):
-                return model(images)
-
-        return call
-
-    known = replace(task, model=frozen(task.model))
+    known = replace(task, model=replaying(seed, task.model))
     if not torch.equal(*known.answers(task.images[:2], 2)):
         return None
-    source = Backprop(frozen(repaired(task.model, view)), task.aim(losses.margin))
+    source = Backprop(replaying(seed, repaired(task.model, view)), task.aim(losses.margin))
     points = replace(known, random=False).ascend(source, Momentum(0.6), KNOWN_SEED_STEPS, task.images)
     return known.answers(points, 1)[0].argmax(1)

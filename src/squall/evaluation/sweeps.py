@@ -10,6 +10,7 @@ from torch import nn
 
 from squall import files
 from squall.attacks import FGSM, Attack
+from squall.borrowing import in_front
 from squall.checks import at_least, one_of
 from squall.defenses.barrage import Barrage
 from squall.defenses.ensemble import Ensemble
@@ -85,20 +86,13 @@ def sweep(
     return found
 
 
-def behind_barrage(model: nn.Module, barrage: Barrage) -> nn.Module:
-    """`model` with `barrage` in front, and in the mode that it had."""
-    defended = nn.Sequential(barrage, model)
-    defended.training = barrage.training = model.training
-    return defended
-
-
 @contextmanager
 def varied(model: nn.Module, over: str, value: Any) -> Iterator[nn.Module]:
     """`model` with its defence set to this depth or width, for the length of the block."""
     kind = {"k": Barrage, "members": Ensemble}.get(over)
     parts = [module for module in model.modules() if kind and isinstance(module, kind)]
     if kind and not parts:
-        model = behind_barrage(model, Barrage(value)) if over == "k" else Ensemble(model, value)
+        model = in_front(Barrage(value), model) if over == "k" else Ensemble(model, value)
     before = [getattr(part, over) for part in parts]
     try:
         for part in parts:

@@ -1,6 +1,7 @@
 """The experiments of the paper on coloured noise injection (CNI)."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -8,9 +9,12 @@ from typing import Any
 from squall.attacks import PGD, NAttack
 from squall.experiments.parts import Experiment, Length, Row, Scale, Setup, Training, TransferFrom
 
-MAIN = Length("main", epochs=7)
-SHORT = Length("short", epochs=3, limit=25_000)
-TOKEN = Length("token", epochs=1, limit=256)
+START = Length("start", epochs=10)
+MAIN = Length("main", epochs=2)
+SHORT = Length("short", epochs=1, limit=10_000)
+TOKEN = Length("token", epochs=1, limit=32)
+LAST = {"validation_steps": 0, "select": "last"}
+TUNING = {"lr": 0.05, **LAST}
 SMOOTHING = 0.05
 
 MAIN_ROWS = {"Adversarial training": "pgd-resnet20", "PNI-W": "pni-w-resnet20", "CNI-W": "cni-w-resnet20"}
@@ -25,22 +29,32 @@ WIDE_CIFAR10 = {"CNI-W": "cni-w-wrn28-4", "MMA": "mma-wrn28-4", "TRADES": "trade
 WIDE_CIFAR100 = {"CNI-W": "cni-w-wrn28-4-cifar100", "L2L": "l2l-wrn34-10"}
 
 
+def resnet20(scale: Scale, name: str, length: Length, seed: int = 0, **settings: Any) -> Training:
+    """Below `paper`, every recipe goes on from a cheaply trained robust network, one for each seed."""
+    if scale.name == "paper":
+        return scale.training(name, length, seed, **settings)
+    start = scale.training("fast-resnet20", START, seed, **LAST)
+    return replace(scale.training(name, length, seed, **TUNING | settings), start=start)
+
+
 def main_run(scale: Scale, label: str, seed: int = 0) -> Training:
-    return scale.training(MAIN_ROWS[label], MAIN, seed)
+    return resnet20(scale, MAIN_ROWS[label], MAIN, seed)
 
 
-def under_pgd(scale: Scale, label: str, model: Training, steps: int = 7, radius: int = 8, published: str = "") -> Row:
-    """Plain PGD, with the training attack's step of a quarter of the radius."""
-    setup = Setup(model, scale.pick(4, 8 if model.length == TOKEN.name else 1000, 10_000), radius)
+def under_pgd(
+    scale: Scale, label: str, model: Training, steps: int = 7, radius: int = 8, published: str = "", images: int = 256
+) -> Row:
+    """Plain PGD, with the training attack's step of a quarter of the radius. images: how many at `small`."""
+    setup = Setup(model, scale.pick(4, images, 10_000), radius)
     return Row(label, setup, PGD(steps, step_size=radius / 255 / 4), published=published)
 
 
 def placement(scale: Scale) -> Iterator[Row]:
     # The spread between training seeds can be as large as the published gaps.
     for label, seed in product(MAIN_ROWS, range(scale.pick(1, 3, 1))):
-        yield under_pgd(scale, label, main_run(scale, label, seed), published=label)
+        yield under_pgd(scale, label, main_run(scale, label, seed), published=label, images=1000)
     for label, name in OTHER_ROWS.items():
-        yield under_pgd(scale, label, scale.training(name, SHORT), published=label)
+        yield under_pgd(scale, label, resnet20(scale, name, SHORT), published=label)
 
 
 def black_box(scale: Scale) -> Iterator[Row]:
@@ -54,14 +68,14 @@ def black_box(scale: Scale) -> Iterator[Row]:
 
 
 def wide(recipes: Mapping[str, str], scale: Scale) -> Iterator[Row]:
-    lighter: dict[str, Any] = scale.pick({}, {"batch_size": 64}, {})  # the recipes' batches take a GPU's memory
+    lighter: dict[str, Any] = scale.pick({}, {"batch_size": 16, **LAST}, {})  # the recipes' batches take a GPU's memory
     for label, name in sorted((WIDE_ROWS | dict(recipes)).items(), key=lambda item: "wrn34" in item[1]):
-        yield under_pgd(scale, label, scale.training(name, TOKEN, **lighter), steps=10, published=label)
+        yield under_pgd(scale, label, scale.training(name, TOKEN, **lighter), steps=10, published=label, images=4)
 
 
 def rank(scale: Scale) -> Iterator[Row]:
-    for size in scale.pick((0, 5), (0, 2, 5, 20), (0, 1, 2, 5, 10, 20, 50)):
-        model = scale.training(MAIN_ROWS["CNI-W" if size else "PNI-W"], SHORT, rank=size)
+    for size in scale.pick((0, 5), (0, 5, 20), (0, 1, 2, 5, 10, 20, 50)):
+        model = resnet20(scale, MAIN_ROWS["CNI-W" if size else "PNI-W"], SHORT, rank=size)
         yield under_pgd(scale, "CNI-W", model)
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import nn
 
 from squall import files
 from squall.attacks import Attack, Transfer
 from squall.data import ImageSet, Resize
-from squall.defenses.barrage import Barrage
+from squall.defenses.barrage import barrages_in
 from squall.defenses.ensemble import Ensemble
 from squall.evaluation import identity
 from squall.evaluation.audit import audit
@@ -29,6 +30,8 @@ from squall.nets.surrogate import Surrogates
 from squall.seeding import seeded
 from squall.training.loop import train
 from squall.training.surrogates import train_surrogates
+
+LOCKS = ".locks"
 
 
 @dataclass
@@ -48,8 +51,12 @@ class Lab:
             self.known[key] = make()
         return self.known[key]
 
-    def folder(self, kind: str, name: str, *causes: object) -> Path:
-        return self.store / kind / f"{name}-{hashlib.sha256(repr(causes).encode()).hexdigest()[:12]}"
+    @contextmanager
+    def folder(self, kind: str, name: str, *causes: object) -> Iterator[Path]:
+        """The folder of this piece of work. Another process that wants it waits for the end of the block."""
+        name = f"{name}-{hashlib.sha256(repr(causes).encode()).hexdigest()[:12]}"
+        with FileLock(self.store / LOCKS / f"{kind}-{name}"):
+            yield self.store / kind / name
 
     def splits(self, model: Model) -> Splits:
         """The data, at the input size and with the classes of `model`."""
@@ -82,23 +89,24 @@ class Lab:
     def trained(self, run: Training) -> Path:
         recipe = run.recipe.model_copy(update={"net": self.words(run.start)}) if run.start else run.recipe
         images, seed = self.splits(run).train, self.seed + run.seed
-        folder = self.folder("models", f"{run.name}-seed{seed}", recipe.model_dump(), run.limit, images.fingerprint())
+        causes = recipe.model_dump(), run.limit, images.fingerprint()
 
         def show(state: Any) -> None:
             self.progress(f"Training {run.name}, {state.step / state.steps:.0%}")
 
-        train(None, images, recipe, out=folder, seed=seed, limit=run.limit, device=self.device, progress=show)
+        with self.folder("models", f"{run.name}-seed{seed}", *causes) as folder:
+            train(None, images, recipe, out=folder, seed=seed, limit=run.limit, device=self.device, progress=show)
         return folder
 
     def surrogates(self, model: Model) -> Surrogates:
         images, (steps, size) = self.splits(model).train, self.scale.surrogates
 
         def fitted() -> Surrogates:
-            folder = self.folder("surrogates", f"seed{self.seed}", steps, size, images.fingerprint())
-            train_surrogates(
-                images, folder, steps=steps, batch_size=size, seed=self.seed, device=self.device,
-                progress=lambda name, errors: self.progress(f"Training surrogates, {name} done"),
-            )  # fmt: skip
+            with self.folder("surrogates", f"seed{self.seed}", steps, size, images.fingerprint()) as folder:
+                train_surrogates(
+                    images, folder, steps=steps, batch_size=size, seed=self.seed, device=self.device,
+                    progress=lambda name, errors: self.progress(f"Training surrogates, {name} done"),
+                )  # fmt: skip
             return Surrogates.load(folder)
 
         return self.once(("surrogates", images), fitted)
@@ -107,7 +115,7 @@ class Lab:
     def defended(self, setup: Setup, learned: bool = False) -> Iterator[nn.Module]:
         """The setup's model with its barrage and its ensemble, for the length of the block."""
         with varied(self.classifier(setup.model).module, "" if setup.k is None else "k", setup.k) as model:
-            for barrage in (part for part in model.modules() if isinstance(part, Barrage)):
+            for barrage in barrages_in(model):
                 barrage.surrogates = self.surrogates(setup.model) if learned else None
                 barrage.gradient = "learned" if learned else "exact"
             yield Ensemble(model, setup.members, setup.combine) if setup.members > 1 else model
@@ -129,19 +137,21 @@ class Lab:
         about = {"model": getattr(setup.model, "name", setup.model), "data": self.data, "hardware": self.hardware}
         with self.defended(setup, learned) as model:
             causes = (*self.causes(model, setup, learned), setup.targeted, effort, attack and identity.describe(attack))
-            return audit(
-                model, images, threat=setup.threat, effort=effort, seed=self.seed, targets=setup.targeted,
-                attack=attack or (), repair=attack is None, out=self.folder("audits", name, *causes), about=about,
-                progress=lambda done, count: self.progress(f"Running {name}, {done} of {count} images"),
-            )  # fmt: skip
+            with self.folder("audits", name, *causes) as folder:
+                return audit(
+                    model, images, threat=setup.threat, effort=effort, seed=self.seed, targets=setup.targeted,
+                    attack=attack or (), repair=attack is None, out=folder, about=about,
+                    progress=lambda done, count: self.progress(f"Running {name}, {done} of {count} images"),
+                )  # fmt: skip
 
     def gradients(self, row: Row) -> tuple[GradientStatistics, str]:
         """The statistics, and the hardware that found them."""
         setup, steps, draws = row.setup, row.attack.steps, row.attack.draws
-        with self.defended(setup, row.needs_surrogates) as model:
-            folder = self.folder(
-                "gradients", f"k{setup.k}", *self.causes(model, setup, row.needs_surrogates), steps, draws
-            )
+        learned = row.needs_surrogates
+        with (
+            self.defended(setup, learned) as model,
+            self.folder("gradients", f"k{setup.k}", *self.causes(model, setup, learned), steps, draws) as folder,
+        ):
             if not (folder / "about.json").exists():
                 self.progress(f"Following gradients at k = {setup.k}")
                 found = gradient_statistics(

@@ -1,16 +1,16 @@
 """The lines of table.csv."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from scipy import special
 from torch import Tensor
 
-from squall import checkpoints, files
+from squall import files
 from squall.evaluation.gradients import GradientStatistics
 from squall.evaluation.result import Result
 from squall.experiments.parts import Row, Scale, Training
-from squall.stats import TAIL, Estimate
+from squall.stats import Estimate, student
 
 Line = dict[str, Any]
 
@@ -29,7 +29,7 @@ def training(row: Row, words: str, scale: Scale) -> Line:
     """How the row's model, which `words` open, was trained."""
     if not isinstance(run := row.setup.model, Training):
         return {"run": scale.pick("smoke", "token", "full"), "recipe": words}
-    config = files.read_json(Path(words) / checkpoints.CONFIG)
+    config = files.read_json(Path(words) / files.CONFIG)
     lengths = {"epochs": run.recipe.epochs, "training_images": config["images"]["training"]}
     return {"run": run.length, "recipe": run.name, **lengths, "training_seed": config["seed"]}
 
@@ -39,25 +39,20 @@ def accuracies(paper: Result, audit: Result) -> Line:
     for name, result in (("paper", paper), ("audit", audit)):
         estimates |= {name: result.robust, f"{name}_top5": result.top5.get("robust"), f"{name}_success": result.success}
     line = {
-        key: value for name, estimate in estimates.items() if estimate for key, value in cells(name, estimate).items()
+        key: value for name, estimate in estimates.items() if estimate for key, value in estimate.columns(name).items()
     }
     return line | {"trusted": audit.trusted, "images": audit.settings["images"], "hardware": audit.about["hardware"]}
 
 
 def statistics(found: GradientStatistics, of: str) -> Line:
     values = found.norms if of == "norm" else found.cosines
-    return found.summary()[of] | cells("mean", mean_over_images(values)) | {"images": len(values)}
+    return found.summary()[of] | mean_over_images(values).columns("mean") | {"images": len(values)}
 
 
 def mean_over_images(values: Tensor) -> Estimate:
-    """Student's interval. The steps of one image are not independent, so each image counts once."""
-    means = values.double().mean(1)
-    reach = special.stdtrit(len(means) - 1, 1 - TAIL) * float(means.std()) / len(means) ** 0.5
-    return Estimate(float(means.mean()), max(float(means.mean()) - reach, 0), float(means.mean()) + reach)
-
-
-def cells(name: str, estimate: Estimate) -> Line:
-    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+    """The steps of one image are not independent, so each image counts once."""
+    found = student(values.double().mean(1).numpy())
+    return replace(found, low=max(found.low, 0))
 
 
 def estimate_in(line: Line, name: str) -> Estimate:

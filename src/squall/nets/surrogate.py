@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from squall import files, seeding
+from squall.execution import has_fast_bfloat16
+from squall.files import CONFIG, WEIGHTS
 from squall.transforms import Params, Transform
 from squall.transforms.ops import upload
 
 WIDTHS = (16, 22, 32, 45, 64)
-WEIGHTS = "model.safetensors"
-CONFIG = "config.json"
 
 
 class Surrogate(nn.Module):
@@ -40,10 +40,13 @@ class Surrogate(nn.Module):
         ]
         coordinates = torch.stack(torch.meshgrid(axes, indexing="ij")).expand(n, -1, -1, -1)
         given = torch.cat([images, coordinates, features[:, :, None, None].expand(-1, -1, height, width)], 1)
-        state = given
-        for block in self.hidden:
-            state = torch.cat([block(state), given], 1)
-        return self.last(state).clamp(max=1)
+        # An imitation is far rougher than bfloat16's rounding.
+        half = has_fast_bfloat16(images.device)
+        state = given = given.to(torch.bfloat16 if half else given.dtype, memory_format=torch.channels_last)
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=half):
+            for block in self.hidden:
+                state = torch.cat([block(state), given], 1)
+            return self.last(state).to(images.dtype).clamp(max=1)
 
 
 def _block(inputs: int, outputs: int, kernel: int) -> nn.Sequential:

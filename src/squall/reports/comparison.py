@@ -36,7 +36,7 @@ def table_row(result: Result) -> dict[str, Any]:
     estimates |= {"success": result.success} if result.success else {}
     row: dict[str, Any] = {"images": result.settings["images"], **result.settings["threat"]}
     for name, estimate in estimates.items():
-        row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+        row |= estimate.columns(name)
     return row | {"trusted": result.trusted}
 
 

@@ -21,9 +21,9 @@ CURVES = "curves.html"
 
 def stored_plan(path: Path, device: torch.device) -> Plan | None:
     """How the run in `path` has executed so far, if there is one and that was on this kind of device."""
-    if not ((path / STATE).exists() and (path / checkpoints.CONFIG).exists()):
+    if not ((path / STATE).exists() and (path / files.CONFIG).exists()):
         return None
-    config = files.read_json(path / checkpoints.CONFIG)
+    config = files.read_json(path / files.CONFIG)
     return Plan(**config["plan"]) if config["device"] == device.type else None
 
 

@@ -12,7 +12,7 @@ from squall import checkpoints, files
 from squall.checkpoints import Blueprint
 from squall.checks import check_classes
 from squall.data import Resize
-from squall.defenses.barrage import Barrage
+from squall.defenses.barrage import barrages_in
 from squall.models import open_model
 from squall.nets import registry
 from squall.nets.pretrained import Classifier, timm_classifier
@@ -75,7 +75,7 @@ def starting_point(model: nn.Module | None, recipe: Recipe) -> tuple[str | None,
     if model is not None:
         if not isinstance(model, nn.Module):
             raise ValueError(f"model must be an nn.Module, or None for the recipe's net, not {model!r:.60}")
-        if recipe.barrage and any(isinstance(layer, Barrage) for layer in model.modules()):
+        if recipe.barrage and barrages_in(model):
             raise ValueError("the model has a barrage and the recipe adds another; pass the plain network")
         return None, recipe.width, Classifier(copy.deepcopy(model).to("cpu", torch.float32))
     if recipe.net.startswith(registry.TIMM):

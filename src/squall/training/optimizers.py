@@ -1,11 +1,10 @@
 """The optimisers, their weight decay, and the learning rate at each point of a run."""
 
-import math
-
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from squall.attacks.rules import cosine
 from squall.defenses.noise import Gaussian
 from squall.training.recipe import Recipe
 
@@ -42,7 +41,7 @@ def make_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
 def learning_rate(recipe: Recipe, progress: float) -> float:
     """The rate after this share of the run, so that a change of `epochs` rescales the whole schedule."""
     if recipe.schedule == "cosine":
-        return recipe.lr * (1 + math.cos(math.pi * progress)) / 2
+        return recipe.lr * cosine(progress)
     if recipe.schedule == "triangle":
         return recipe.lr * min(progress / TRIANGLE_PEAK, (1 - progress) / (1 - TRIANGLE_PEAK))
     return recipe.lr * recipe.drop_factor ** sum(progress >= drop for drop in recipe.drops)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Subset
 
 from squall.checks import as_images, as_labels
 from squall.data import Batches, ImageSet, Resize, open_data
+from squall.data.batches import reloaded
 from squall.data.folders import IMAGE_SUFFIXES
 from squall.data.labels import Numbered
 from squall.data.listing import Files, Listing, is_litter
@@ -111,16 +112,8 @@ class DatasetSource(Source):
     def read(self, rows: Tensor, size: int) -> Pairs:
         data: Any = Subset(self.dataset, rows.tolist())
         if self.loader is not None:
-            data = DataLoader(
-                self.dataset,
-                batch_sampler=[part.tolist() for part in rows.split(size)],
-                num_workers=self.loader.num_workers,
-                collate_fn=self.loader.collate_fn,
-                worker_init_fn=self.loader.worker_init_fn,
-                multiprocessing_context=self.loader.multiprocessing_context,
-                # The workers' seeds follow the epoch's, and take no draw from it.
-                generator=torch.Generator().manual_seed(derive(torch.initial_seed(), "workers")),
-            )
+            generator = torch.Generator().manual_seed(derive(torch.initial_seed(), "workers"))  # follows the epoch's
+            data = reloaded(self.loader, [part.tolist() for part in rows.split(size)], generator)
         return ((chunk.images, chunk.labels) for chunk in Batches(data).chunks(size))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from squall import checks, files, seeding
 from squall.defenses.barrage import Barrage
-from squall.nets.surrogate import CONFIG, Surrogate, Surrogates
+from squall.nets.surrogate import Surrogate, Surrogates
 from squall.transforms import Transform
 from squall.transforms.ops import upload
 
@@ -54,8 +54,8 @@ def train_surrogates(
     settings = {"images": len(images), "shape": shape, "steps": steps, "batch_size": batch_size, "lr": lr, "seed": seed}
     files.claim(folder, settings | {"transforms": [transform.name for transform in chosen]})
     surrogates, errors = Surrogates(shape[0], {}), {}
-    if (folder / CONFIG).exists():
-        surrogates, errors = Surrogates.load(folder), files.read_json(folder / CONFIG)["training"]["errors"]
+    if (folder / files.CONFIG).exists():
+        surrogates, errors = Surrogates.load(folder), files.read_json(folder / files.CONFIG)["training"]["errors"]
 
     def sample() -> Tensor:
         return _read(images, torch.randint(len(images), (batch_size,)).tolist()).to(device)
