@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from findings import keep_model
 from harness import publish
 
 import squall
@@ -40,8 +41,8 @@ IDEAS: dict[str, dict[str, Any]] = {
     "Noise, 2-step attack, vote of 3": NOISE | {"steps": 2, "members": 3},
     "No noise, 2-step attack": {"steps": 2},
 }
-TRIAL_SHARE, TRIAL_IMAGES, TEST_IMAGES = 0.25, 400, 400
-WARM_STEPS, TIMED_STEPS = 2, 8
+TRIAL_SHARE, TRIAL_IMAGES, TEST_IMAGES = 0.25, 256, 256
+WARM_STEPS, TIMED_STEPS = 2, 6
 RETRIES = 10
 THREAT = squall.Linf(8 / 255)
 
@@ -122,5 +123,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     study = Study(given.cifar, given.store)
     trials = study.rows("held out", TRIAL_SHARE, {idea: study.trial(idea) for idea in IDEAS})
-    finals = study.rows("test", 1, {idea: study.final(idea) for idea in (BASELINE, study.chosen())})
+    chosen = study.chosen()
+    finals = study.rows("test", 1, {idea: study.final(idea) for idea in (BASELINE, chosen)})
     publish("ideas", [*trials, *finals])
+    keep_model(study.trained(chosen, 1), "chosen-resnet20")

@@ -57,13 +57,15 @@ def test_paper_has_the_published_settings():
             assert row.attack.steps == row.setup.model.recipe.steps or row.label == "L2L"
 
 
-def test_small_gives_half_of_ten_hours_to_three_equal_rows_of_three_seeds():
+def test_small_gives_about_half_of_its_time_to_three_equal_rows_of_three_seeds():
     main = [row.setup.model for row in rows("cni-placement", "small") if row.setup.model.length == "main"]
-    assert Counter(run.seed for run in main) == {0: 3, 1: 3, 2: 3}
-    assert len({(run.recipe.epochs, run.recipe.schedule, run.recipe.lr, run.limit) for run in main}) == 1
+    assert Counter((run.seed, run.start.seed) for run in main) == {(0, 0): 3, (1, 1): 3, (2, 2): 3}
+    assert (
+        len({(run.recipe.epochs, run.recipe.schedule, run.recipe.lr, run.limit, run.start.recipe) for run in main}) == 1
+    )
     total = cost.estimate(EXPERIMENTS.values(), Scale("small")).hours
-    assert 9 < total < 11
-    assert 0.45 < sum(spent.hours for run in main for _, spent in cost.trainings(run)) / total < 0.55
+    shared_once = dict(job for run in main for job in cost.trainings(run))
+    assert total < 10 and 0.4 < sum(spent.hours for spent in shared_once.values()) / total < 0.6
     assert {row.setup.model.length for row in rows("cni-wide-cifar100", "small")} == {"token"}
 
 
@@ -75,6 +77,7 @@ def test_shared_work_is_priced_once():
 def test_a_given_model_takes_the_place_of_all_training():
     for name in (name for name in EXPERIMENTS if name.startswith("bart-")):
         assert {row.setup.model for row in rows(name, "small", "timm:other")} <= {"timm:other"}
+        assert not any(row.needs_surrogates for row in rows(name, "small", "timm:other"))
 
 
 def saved(folder, **arrays):

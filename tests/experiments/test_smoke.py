@@ -83,6 +83,10 @@ def test_published_percentages_become_shares(table):
     assert [line[column] for column in columns] == ["0.7848", "0.4884", "0.0055"]
 
 
+def test_a_line_names_the_run_that_its_model_went_on_from(table):
+    assert {(line["start_recipe"], line["start_epochs"]) for line in table("cni-rank")} == {("fast-resnet20", "1")}
+
+
 def test_experiments_share_models_and_audits(table, parent):
     placed = next(line for line in table("cni-placement") if line["model"] == "CNI-W")
     assert {line["audit_folder"] for line in table("cni-steps")} == {placed["audit_folder"]}

@@ -40,6 +40,11 @@ def test_a_surrogate_learns_its_transform(trained):
     assert json.loads((folder / "config.json").read_text())["format"] == 1
 
 
+def test_brief_training_does_not_spoil_a_transform_that_changes_little(tmp_path):
+    errors = train_surrogates(DATA, tmp_path, transforms=["color_precision"], steps=20, batch_size=4)["color_precision"]
+    assert errors["error"] < 2 * errors["identity_error"]
+
+
 def test_learned_keeps_the_value_and_follows_the_network(trained):
     barrage, images = learned(trained[0]).train(), PATCHES[:16].clone().requires_grad_()
     draw, weights = barrage.draw(16, (8, 8)), torch.randn(16, 3, 8, 8)

@@ -44,14 +44,18 @@ def reproduce(
     if axis := experiments.EXPERIMENTS[name].axis:
         print_lines(lines, (axis, "targeted", *SHOWN) if any(line["targeted"] for line in lines) else (axis, *SHOWN))
     else:
-        print_lines(lines, ("transform", "group", *SHOWN))
+        print_lines(lines, ("transform", "group", *SHOWN, "training_seed"))
     display.print_place("Table, with intervals", out / "table.csv")
     display.print_place("Plot", out / "plot.png")
 
 
 def print_lines(lines: list[dict[str, Any]], wanted: tuple[str, ...]) -> None:
     columns = [column for column in wanted if any(column in line for line in lines)]
-    table = Table(*(column.partition("_")[0].capitalize() for column in columns), box=None, pad_edge=False)
+    table = Table(
+        *(column.removeprefix("training_").partition("_")[0].capitalize() for column in columns),
+        box=None,
+        pad_edge=False,
+    )
     for line in lines:
         cells = (line.get(column, "") for column in columns)
         table.add_row(*(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells))

@@ -10,7 +10,7 @@ from squall.experiments import cni
 from squall.experiments.parts import Experiment, Length, Model, Row, Scale, Setup, Training
 
 RESNET50 = "timm:resnet50.tv_in1k"
-BRIEF = Length("short", epochs=5)
+BRIEF, TUNING = Length("short", epochs=5), Length("short", epochs=4)
 
 
 def plain(scale: Scale) -> Model:
@@ -22,8 +22,8 @@ def tuned(scale: Scale) -> Model:
     if scale.model:
         return scale.model
     if scale.name == "paper":
-        return replace(scale.training("bart-finetune", BRIEF, head="keep"), start=RESNET50)
-    return replace(scale.training("bart-resnet20", BRIEF), start=plain(scale))
+        return replace(scale.training("bart-finetune", TUNING, head="keep"), start=RESNET50)
+    return replace(scale.training("bart-resnet20", TUNING), start=plain(scale))
 
 
 def too_large(scale: Scale) -> bool:
@@ -39,7 +39,7 @@ def learned_or_not(scale: Scale) -> Sequence[bool]:
     return (False,) if too_large(scale) else (True, False)
 
 
-def setup(scale: Scale, images: int = 64, **changes: Any) -> Setup:
+def setup(scale: Scale, images: int = 32, **changes: Any) -> Setup:
     """The paper's default. images: how many at `small`."""
     images = 8 if too_large(scale) else scale.pick(2, images, 1000)
     return replace(Setup(tuned(scale), images, k=scale.pick(1, 5, 5)), **changes)
@@ -69,7 +69,7 @@ def radius(scale: Scale) -> Iterator[Row]:
     setups = {"BaRT": setup(scale), "Undefended": setup(scale, model=plain(scale), k=0 if scale.model else None)}
     if isinstance(plain(scale), Training):  # a pretrained model has no adversarially trained twin
         setups["Adversarial training"] = setup(scale, model=cni.main_run(scale, "Adversarial training"), k=None)
-    for label, size in product(setups, scale.pick((8,), (2, 4, 8, 16), (2, 4, 8, 16, 24, 32))):
+    for label, size in product(setups, scale.pick((8,), (2, 8, 16), (2, 4, 8, 16, 24, 32))):
         yield from fgsm_and_pgd(scale, label, replace(setups[label], radius=size))
 
 
@@ -81,17 +81,17 @@ def gradients(scale: Scale) -> Iterator[Row]:
 
 
 def ensembles(scale: Scale) -> Iterator[Row]:
-    sizes: Sequence[int] = scale.pick((1, 2), (1, 3), range(1, 14))
+    sizes: Sequence[int] = scale.pick((1, 2), (1, 2), range(1, 14))
     for targeted, combine, members in product(aims(scale), ("softmax", "logits"), sizes):
         # One member is the same model either way, and is measured once.
-        voting = setup(scale, 24, members=members, combine=combine if members > 1 else "softmax", targeted=targeted)
+        voting = setup(scale, 16, members=members, combine=combine if members > 1 else "softmax", targeted=targeted)
         if targeted and scale.name == "paper":
             voting = replace(voting, images=2000)
         yield Row(f"By {combine}", voting, pgd(scale, members), learned=not too_large(scale))
 
 
 def steps(scale: Scale) -> Iterator[Row]:
-    counts: Sequence[int] = scale.pick((2, 4), (10, 40, 80), range(40, 521, 40))
+    counts: Sequence[int] = scale.pick((2, 4), (10, 40), range(40, 521, 40))
     attacked = setup(scale, 96)
     for learned, count in product(learned_or_not(scale), counts):
         yield Row("BaRT", attacked, replace(pgd(scale), steps=count), learned, str(count) if learned else "")
@@ -101,7 +101,7 @@ def width_and_depth(scale: Scale) -> Iterator[Row]:
     budgets: Sequence[int] = scale.pick((2,), (4,), range(3, 17))
     for targeted, budget in product(aims(scale), budgets):
         for members in (divisor for divisor in range(1, budget + 1) if budget % divisor == 0):
-            split = setup(scale, 24, members=members, k=budget // members, targeted=targeted)
+            split = setup(scale, 16, members=members, k=budget // members, targeted=targeted)
             yield from fgsm_and_pgd(scale, f"{budget} transforms in all", split)
 
 

@@ -10,8 +10,8 @@ from squall.attacks import PGD, NAttack
 from squall.experiments.parts import Experiment, Length, Row, Scale, Setup, Training, TransferFrom
 
 START = Length("start", epochs=10)
-MAIN = Length("main", epochs=2)
-SHORT = Length("short", epochs=1, limit=10_000)
+MAIN = Length("main", epochs=1)
+SHORT = Length("short", epochs=1, limit=6400)
 TOKEN = Length("token", epochs=1, limit=32)
 LAST = {"validation_steps": 0, "select": "last"}
 TUNING = {"lr": 0.05, **LAST}
@@ -42,7 +42,7 @@ def main_run(scale: Scale, label: str, seed: int = 0) -> Training:
 
 
 def under_pgd(
-    scale: Scale, label: str, model: Training, steps: int = 7, radius: int = 8, published: str = "", images: int = 256
+    scale: Scale, label: str, model: Training, steps: int = 7, radius: int = 8, published: str = "", images: int = 128
 ) -> Row:
     """Plain PGD, with the training attack's step of a quarter of the radius. images: how many at `small`."""
     setup = Setup(model, scale.pick(4, images, 10_000), radius)
@@ -52,7 +52,7 @@ def under_pgd(
 def placement(scale: Scale) -> Iterator[Row]:
     # The spread between training seeds can be as large as the published gaps.
     for label, seed in product(MAIN_ROWS, range(scale.pick(1, 3, 1))):
-        yield under_pgd(scale, label, main_run(scale, label, seed), published=label, images=1000)
+        yield under_pgd(scale, label, main_run(scale, label, seed), published=label, images=512)
     for label, name in OTHER_ROWS.items():
         yield under_pgd(scale, label, resnet20(scale, name, SHORT), published=label)
 
@@ -61,7 +61,7 @@ def black_box(scale: Scale) -> Iterator[Row]:
     source, steps = main_run(scale, "CNI-W", seed=1), scale.pick(2, 50, 50)
     nattack = scale.pick(NAttack(2, population=4), NAttack(50, population=40), NAttack())
     for label in MAIN_ROWS:
-        setup = Setup(main_run(scale, label), scale.pick(4, 100, 10_000))
+        setup = Setup(main_run(scale, label), scale.pick(4, 48, 10_000))
         yield Row(label, setup, TransferFrom(source, steps), published=f"{label}, transfer")
         yield Row(label, setup, TransferFrom(source, steps, scale.pick(1, 8, 8), SMOOTHING))
         yield Row(label, setup, nattack, published=f"{label}, NAttack")
@@ -80,7 +80,7 @@ def rank(scale: Scale) -> Iterator[Row]:
 
 
 def radius(scale: Scale) -> Iterator[Row]:
-    for size in scale.pick((8, 24), (2, 4, 8, 16, 24), (1, 2, 4, 8, 12, 16, 20, 24, 32)):
+    for size in scale.pick((8, 24), (4, 8, 16, 24), (1, 2, 4, 8, 12, 16, 20, 24, 32)):
         yield under_pgd(scale, "CNI-W", main_run(scale, "CNI-W"), radius=size)
 
 

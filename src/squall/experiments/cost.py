@@ -10,7 +10,7 @@ from squall.experiments.parts import Experiment, Model, Row, Scale, Training, Tr
 
 # Milliseconds for one image, forward and backward, on one core. The wide networks' are scaled from ResNet-20's.
 NETWORKS = {"resnet20": 0.55, "wrn-28-4": 8.0, "wrn-34-10": 60.0, RESNET50: 100.0}
-TRANSFORM, SURROGATE = 0.12, 5.5  # at 32 pixels
+TRANSFORM, SURROGATE = 0.12, 3.0  # at 32 pixels
 # An audit's scoring, checks and plain PGD, in passes an image.
 OVERHEAD = 45
 CIFAR_IMAGES, IMAGENET_IMAGES = 50_000, 1_281_167

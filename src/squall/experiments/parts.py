@@ -60,7 +60,7 @@ class Scale:
     @property
     def surrogates(self) -> tuple[int, int]:
         """The steps and the batch size that each surrogate trains with."""
-        return self.pick((1, 2), (250, 16), (1000, 32))
+        return self.pick((1, 2), (200, 16), (1000, 32))
 
     def training(self, name: str, length: Length, seed: int = 0, **settings: Any) -> Training:
         """The built-in recipe `name`: shrunk to almost nothing, cut to `length`, or as it stands."""

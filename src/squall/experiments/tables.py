@@ -31,6 +31,8 @@ def training(row: Row, words: str, scale: Scale) -> Line:
         return {"run": scale.pick("smoke", "token", "full"), "recipe": words}
     config = files.read_json(Path(words) / files.CONFIG)
     lengths = {"epochs": run.recipe.epochs, "training_images": config["images"]["training"]}
+    if isinstance(run.start, Training):
+        lengths |= {"start_recipe": run.start.name, "start_epochs": run.start.recipe.epochs}
     return {"run": run.length, "recipe": run.name, **lengths, "training_seed": config["seed"]}
 
 

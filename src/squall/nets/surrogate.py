@@ -31,6 +31,9 @@ class Surrogate(nn.Module):
             _block(given + before, width, 5) for before, width in zip((0, *WIDTHS), WIDTHS, strict=False)
         )
         self.last = _block(given + WIDTHS[-1], channels, 3)
+        # It starts as the identity, which is nearer to most transforms than short training gets from a random start.
+        weight = nn.init.zeros_(self.last.get_parameter("0.weight"))
+        nn.init.eye_(weight[:, WIDTHS[-1] : WIDTHS[-1] + channels, 1, 1])
 
     def forward(self, images: Tensor, features: Tensor) -> Tensor:
         n, _, height, width = images.shape

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from squall import checks, files, seeding
+from squall.attacks.rules import cosine
 from squall.defenses.barrage import Barrage
 from squall.nets.surrogate import Surrogate, Surrogates
 from squall.transforms import Transform
@@ -16,6 +17,8 @@ from squall.transforms.ops import upload
 
 Errors = dict[str, float]
 CHECK_BATCHES = 4
+WARM_UP, FIXED_NORMS_FROM = 0.1, 0.6  # shares of the run
+LAST_PACE = 0.05  # of the learning rate, for the last layer, whose every step shows in the image
 
 
 def train_surrogates(
@@ -91,8 +94,14 @@ def _example(transform: Transform, batch: Tensor) -> tuple[Tensor, Tensor, Tenso
 def _fit(transform: Transform, sample: Callable[[], Tensor], steps: int, lr: float) -> Surrogate:
     batch, features, _ = _example(transform, sample())
     net = Surrogate(batch.shape[1], features.shape[1]).to(batch.device)
-    optimizer = torch.optim.Adam(net.parameters(), lr)
-    for _ in range(steps):
+    optimizer = torch.optim.Adam([{"params": net.hidden.parameters()}, {"params": net.last.parameters()}])
+    for step in range(steps):
+        progress = (step + 0.5) / steps
+        for group, pace in zip(optimizer.param_groups, (1, LAST_PACE), strict=True):
+            group["lr"] = pace * lr * min(progress / WARM_UP, cosine(progress))
+        # A batch's own statistics would shift every output by that batch's brightness.
+        net.hidden.train(progress < FIXED_NORMS_FROM)
+        net.last.eval()
         batch, features, target = _example(transform, sample())
         optimizer.zero_grad()
         F.mse_loss(net(batch, features), target).backward()
