@@ -46,6 +46,9 @@ def commands(cifar: Path, photos: Path) -> list[tuple[str, str, str]]:
         ("gradients", "40 x 40 passes, 4 images", f"gradients {noisy} --eps 8/255 --limit 4 --out g1"),
         ("gradients", "40 x 40 passes, 32 images", f"gradients {noisy} --eps 8/255 --limit 32 --out g2"),
         ("surrogates", "25 networks, 2 steps", f"surrogates {cifar} --steps 2 --out nets"),
+        ("surrogates", "25 networks, 10 steps", f"surrogates {cifar} --steps 10 --out better"),
+        ("reproduce", "the listing", "reproduce"),
+        ("reproduce", "cni-placement, smoke", f"reproduce cni-placement --data {cifar} --scale smoke --out r1"),
     ]
 
 
@@ -70,6 +73,8 @@ def functions(cifar: Path, folder: str) -> list[tuple[str, str, object]]:
         ("load", "CNI-W ResNet-20", lambda: squall.load(f"{folder}/t1")),
         ("Result.load", "16 images", lambda: squall.Result.load(f"{folder}/a16").to_json()),
         ("Result.load", "10,000 images", lambda: squall.Result.load(f"{folder}/a10000").to_json()),
+        ("Result.save", "16 images", lambda: squall.Result.load(f"{folder}/a16").save(f"{folder}/b16")),
+        ("Result.save", "10,000 images", lambda: squall.Result.load(f"{folder}/a10000").save(f"{folder}/b10000")),
     ]
     for count in (8, 512):
         x, y, size = images[:count], labels[:count], f"{count} images"

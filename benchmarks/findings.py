@@ -1,6 +1,6 @@
 """From the `small` experiments to what docs/findings.md quotes: their tables and plots, pooled figures, and models.
 
-python benchmarks/findings.py RUNS
+python benchmarks/findings.py CIFAR10 RUNS
 
 RUNS holds a folder for each experiment, under its name, and their store.
 """
@@ -14,13 +14,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from harness import RESULTS, publish
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
 from squall import Result, files, stats
 from squall.evaluation.comparison import gap
-from squall.experiments.cni import MAIN_ROWS
+from squall.experiments import bart
+from squall.experiments.cni import CONTROL, MAIN_ROWS, main_run
+from squall.experiments.lab import Lab
+from squall.experiments.parts import Scale
 from squall.experiments.running import PLOT, STORE, TABLE
 from squall.reports import plots
 from squall.reports.audit import retry_axes
@@ -57,13 +61,15 @@ def over_seeds(values: np.ndarray) -> stats.Estimate:
 
 def noise_rows(runs: Path) -> list[Row]:
     """The three main rows, and their differences, which are paired by image and by the seed's start."""
-    seeds: dict[str, list[dict[str, np.ndarray]]] = {name: [] for name in MAIN_ROWS}
+    seeds: dict[str, list[dict[str, np.ndarray]]] = {name: [] for name in (*MAIN_ROWS, CONTROL)}
     for line, paper, audit in results(runs / "cni-placement"):
         if line["run"] == "main":
             seeds[line["model"]].append(by_image(paper, audit))
     found = {(name, of): np.stack([run[of] for run in own], 1) for name, own in seeds.items() for of in MEASURES}
     for first, second in combinations(MAIN_ROWS, 2):
         found |= {(f"{second} less {first}", of): found[second, of] - found[first, of] for of in MEASURES}
+    for name in MAIN_ROWS:  # the control has seed 0 alone
+        found |= {(f"{name} less control", of): found[name, of][:, :1] - found[CONTROL, of] for of in MEASURES}
     return [
         {"what": name, "measure": of, **over_seeds(values).columns("mean"), "seeds": values.mean(0).round(4).tolist()}
         for (name, of), values in found.items()
@@ -105,6 +111,7 @@ def draw_retries(runs: Path) -> None:
     audits = {
         line["model"]: audit for line, _, audit in placed if (line["run"], line["training_seed"]) == ("main", "0")
     }
+    del audits[CONTROL]
     audits["BaRT"] = next(results(runs / "bart-steps"))[2]
     drawing, axes = plots.figure("Submissions of the same image", "Right every time, under the audit", (6.4, 3.4))
     for name, audit in audits.items():
@@ -129,16 +136,21 @@ def keep(runs: Path) -> None:
             Image.open(folder / PLOT).convert("RGB").quantize(dither=Image.Dither.NONE).save(
                 KEPT / f"{folder.name}.png"
             )
-    for name in (*MAIN_ROWS.values(), "bart-resnet20"):
-        seed_zero = (runs / STORE / "models").glob(f"{name}-seed0-*")
-        keep_model(max(seed_zero, key=lambda run: files.read_json(run / files.CONFIG)["images"]["training"]), name)
+
+
+def keep_models(data: str, runs: Path) -> None:
+    lab = Lab(data, Scale("small"), 0, (runs / STORE).resolve(), torch.device("cpu"), lambda doing: None)
+    for run in (*(main_run(lab.scale, label) for label in MAIN_ROWS), bart.tuned(lab.scale)):
+        keep_model(Path(lab.words(run)), run.name)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cifar")
     parser.add_argument("runs", type=Path)
-    runs = parser.parse_args().runs
-    keep(runs)
+    given = parser.parse_args()
+    keep(runs := given.runs)
+    keep_models(given.cifar, runs)
     publish("noise", noise := noise_rows(runs), KEPT)
     publish("gradients", gradient_rows(runs), KEPT)
     draw_noise(noise)

@@ -41,7 +41,7 @@ IDEAS: dict[str, dict[str, Any]] = {
     "Noise, 2-step attack, vote of 3": NOISE | {"steps": 2, "members": 3},
     "No noise, 2-step attack": {"steps": 2},
 }
-TRIAL_SHARE, TRIAL_IMAGES, TEST_IMAGES = 0.25, 256, 256
+TRIAL_SHARE, TRIAL_IMAGES, TEST_IMAGES = 0.25, 256, 512
 WARM_STEPS, TIMED_STEPS = 2, 6
 RETRIES = 10
 THREAT = squall.Linf(8 / 255)

@@ -9,6 +9,7 @@ import torch
 import squall
 from squall.experiments import EXPERIMENTS, cost, reproduce
 from squall.experiments.catalogue import papers
+from squall.experiments.cni import CONTROL, MAIN_ROWS
 from squall.experiments.parts import SCALES, Scale, Training
 from squall.experiments.splits import Splits
 from squall.experiments.tables import accuracies, estimate_in, mean_over_images, settings
@@ -52,13 +53,13 @@ def test_paper_has_the_published_settings():
     splits = {(row.setup.members, row.setup.k) for row in rows("bart-width-depth", "paper")}
     assert splits == {(members, k) for members in range(1, 17) for k in range(1, 17) if 3 <= members * k <= 16}
     for name in ("cni-placement", "cni-wide-cifar10", "cni-wide-cifar100"):
-        for row in rows(name, "paper"):
+        for row in (row for row in rows(name, "paper") if row.label != CONTROL):
             assert row.setup.model.recipe == read_recipe(row.setup.model.name) and row.setup.model.limit is None
             assert row.attack.steps == row.setup.model.recipe.steps or row.label == "L2L"
 
 
 def test_small_gives_about_half_of_its_time_to_three_equal_rows_of_three_seeds():
-    main = [row.setup.model for row in rows("cni-placement", "small") if row.setup.model.length == "main"]
+    main = [row.setup.model for row in rows("cni-placement", "small") if row.label in MAIN_ROWS]
     assert Counter((run.seed, run.start.seed) for run in main) == {(0, 0): 3, (1, 1): 3, (2, 2): 3}
     assert (
         len({(run.recipe.epochs, run.recipe.schedule, run.recipe.lr, run.limit, run.start.recipe) for run in main}) == 1

@@ -18,6 +18,7 @@ TUNING = {"lr": 0.05, **LAST}
 SMOOTHING = 0.05
 
 MAIN_ROWS = {"Adversarial training": "pgd-resnet20", "PNI-W": "pni-w-resnet20", "CNI-W": "cni-w-resnet20"}
+CONTROL = "Half loss, no noise"
 OTHER_ROWS = {
     "CNI-A-a": "cni-a-resnet20",
     "CNI-W+A-a": "cni-wa-resnet20",
@@ -53,6 +54,9 @@ def placement(scale: Scale) -> Iterator[Row]:
     # The spread between training seeds can be as large as the published gaps.
     for label, seed in product(MAIN_ROWS, range(scale.pick(1, 3, 1))):
         yield under_pgd(scale, label, main_run(scale, label, seed), published=label, images=512)
+    # Not in the paper. The noisy rows also have another loss than adversarial training, and this tells the two apart.
+    control = resnet20(scale, MAIN_ROWS["Adversarial training"], MAIN, objective="half")
+    yield under_pgd(scale, CONTROL, control, images=512)
     for label, name in OTHER_ROWS.items():
         yield under_pgd(scale, label, resnet20(scale, name, SHORT), published=label)
 

@@ -11,14 +11,20 @@ import numpy as np
 from squall.transforms.kernels import helper, kernel
 from squall.transforms.kernels.memory import LANES, scratch, whole_lines
 
-BLOCK = 4096  # Pixels at a time: few enough to stay in the cache, yet many beside the rows that patches add to them.
+LEAST_BLOCK = 4096
 
 Layout = tuple[int, int, float]  # stride, first, and the cutoff of the weights' exponent
 
 
+@helper
+def _block(layout: Layout) -> int:
+    """Pixels at a time: few enough to stay in the cache, yet many beside the rows that patches add to them."""
+    return max(LEAST_BLOCK, whole_lines(layout[1] // 2))
+
+
 @kernel
 def _scratch(images: np.ndarray, layout: Layout) -> np.ndarray:
-    return scratch(5, BLOCK + 4 * layout[1] + 2 * LANES, images.dtype)
+    return scratch(5, _block(layout) + 4 * layout[1] + 2 * LANES, images.dtype)
 
 
 @helper
@@ -38,7 +44,12 @@ def _sum_shifts(result: np.ndarray, values: np.ndarray, n: int, step: int, count
     else:
         for i in range(n):
             result[i] = a[i] + b[i] if count > 1 else a[i]
-        for shift in range(2, count):
+        grouped = 2 + (count - 2) // 4 * 4 if count > 1 else 2
+        for shift in range(2, grouped, 4):
+            e, f, g, h = a[shift * step :], b[shift * step :], c[shift * step :], d[shift * step :]
+            for i in range(n):
+                result[i] += e[i] + f[i] + g[i] + h[i]
+        for shift in range(grouped, count):
             more = values[shift * step :]
             for i in range(n):
                 result[i] += more[i]
@@ -105,17 +116,17 @@ def _add_weighted(sums: np.ndarray, weights: np.ndarray, image: np.ndarray, targ
 def _pair(k: int, reach: int, length: int, layout: Layout) -> tuple[int, int, int]:
     """The start, offset and length of the `k`th run of pairs; a block goes through all its offsets before the next."""
     stride, first, _ = layout
-    window = 2 * reach + 1
+    window, size = 2 * reach + 1, _block(layout)
     block, place = divmod(k, window * window // 2)
     down, across = divmod(place + reach + 1, window)
-    offset, begin = down * stride + across - reach, (first - reach * (stride + 1)) // LANES * LANES + block * BLOCK
+    offset, begin = down * stride + across - reach, (first - reach * (stride + 1)) // LANES * LANES + block * size
     start = max(begin, first - offset)
-    return start, offset, min(begin + BLOCK, length - first) - start
+    return start, offset, min(begin + size, length - first) - start
 
 
 @helper
-def _runs(reach: int, length: int) -> int:
-    return (length // BLOCK + 1) * ((2 * reach + 1) ** 2 // 2)
+def _runs(reach: int, length: int, layout: Layout) -> int:
+    return (length // _block(layout) + 1) * ((2 * reach + 1) ** 2 // 2)
 
 
 @helper
@@ -123,7 +134,7 @@ def _add_image(
     sums: np.ndarray, work: np.ndarray, image: np.ndarray, scale: float, side: int, reach: int, layout: Layout
 ) -> None:
     weights = work[0]
-    for k in range(_runs(reach, image.shape[1])):
+    for k in range(_runs(reach, image.shape[1], layout)):
         start, offset, n = _pair(k, reach, image.shape[1], layout)
         if n > 0 and _weigh(work, image, start, offset, n, side, scale, layout):
             for target, source in ((start, start + offset), (start + offset, start)):
@@ -203,9 +214,9 @@ def _pull_image(
     stride, lead = layout[0], side // 2 - 1
     early = 0 if stride % LANES else -lead % LANES  # So that the patches' corner starts a cache line.
     spill = side - 1 + early
-    fence, halo, scale_grad, written = whole_lines(spill), (side - 1) * stride + spill, 0.0, BLOCK + 1
+    fence, halo, scale_grad, written = whole_lines(spill), (side - 1) * stride + spill, 0.0, _block(layout) + 1
     pulls, rows = work[3], work[4]
-    for k in range(_runs(reach, image.shape[1])):
+    for k in range(_runs(reach, image.shape[1], layout)):
         start, offset, n = _pair(k, reach, image.shape[1], layout)
         if n <= 0 or not _weigh(work, image, start, offset, n, side, scale, layout):
             continue
