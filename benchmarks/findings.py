@@ -98,7 +98,7 @@ def draw_noise(rows: list[Row]) -> None:
         (means,) = axes.plot(places, [row["mean"] for row in own], "_", markersize=14, markeredgewidth=2, label=name)
         colour = means.get_color()
         axes.vlines(places, [row["mean_low"] for row in own], [row["mean_high"] for row in own], colour, linewidth=1)
-        axes.plot(places + 0.05, [row["seeds"] for row in own], ".", color=colour, markersize=3)
+        axes.plot(places + 0.085, [row["seeds"] for row in own], ".", color=colour, markersize=3)
     axes.set_xticks(range(len(MEASURES)), MEASURES.values())
     axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     axes.set_ylim(bottom=0)

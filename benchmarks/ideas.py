@@ -8,7 +8,6 @@ learned from. One is chosen there, trained for the whole time, and alone meets t
 """
 
 import argparse
-import json
 import math
 import time
 from collections.abc import Iterator
@@ -27,7 +26,7 @@ from squall.experiments import cni
 from squall.experiments.lab import Lab
 from squall.experiments.parts import Scale
 from squall.training.feed import split
-from squall.training.folder import METRICS
+from squall.training.folder import read_history
 from squall.training.recipe import Recipe
 
 BASELINE = "Adversarial training"
@@ -81,7 +80,8 @@ class Study:
         images = share * self.baseline.recipe.epochs * len(self.training) * self.price(BASELINE) / self.price(idea)
         recipe = self.recipe(idea, epochs=math.ceil(images / len(self.training)))
         with self.lab.folder("ideas", "model", recipe, share) as folder:
-            squall.train(None, self.training, recipe, limit=int(images / recipe.epochs), out=folder, device="cpu")
+            if len(read_history(folder)) < recipe.epochs:
+                squall.train(None, self.training, recipe, limit=int(images / recipe.epochs), out=folder, device="cpu")
         return folder
 
     def audited(self, idea: str, share: float, images: ImageSet, effort: str) -> squall.Result:
@@ -107,7 +107,7 @@ class Study:
             config = files.read_json((run := self.trained(idea, share)) / files.CONFIG)
             row = {"stage": stage, "idea": idea, "images": result.settings["images"], "trusted": result.trusted}
             row |= {"images seen": config["recipe"]["epochs"] * config["images"]["training"]}
-            row |= {"seconds": sum(json.loads(line)["seconds"] for line in (run / METRICS).read_text().splitlines())}
+            row |= {"seconds": sum(epoch["seconds"] for epoch in read_history(run))}
             row |= result.clean.columns("clean") | result.robust.columns("audit")
             row |= result.with_retries(RETRIES).columns("retries")
             if idea != BASELINE:

@@ -13,7 +13,7 @@ START = Length("start", epochs=10)
 MAIN = Length("main", epochs=1)
 SHORT = Length("short", epochs=1, limit=6400)
 TOKEN = Length("token", epochs=1, limit=32)
-LAST = {"validation_steps": 0, "select": "last"}
+LAST: dict[str, Any] = {"validation_steps": 0, "select": "last"}
 TUNING = {"lr": 0.05, **LAST}
 SMOOTHING = 0.05
 

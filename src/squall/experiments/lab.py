@@ -28,6 +28,7 @@ from squall.models import open_model
 from squall.nets.pretrained import Classifier
 from squall.nets.surrogate import Surrogates
 from squall.seeding import seeded
+from squall.training.folder import read_history
 from squall.training.loop import train
 from squall.training.surrogates import train_surrogates
 
@@ -95,7 +96,8 @@ class Lab:
             self.progress(f"Training {run.name}, {state.step / state.steps:.0%}")
 
         with self.folder("models", f"{run.name}-seed{seed}", *causes) as folder:
-            train(None, images, recipe, out=folder, seed=seed, limit=run.limit, device=self.device, progress=show)
+            if len(read_history(folder)) < recipe.epochs:  # going on with a finished run would still read all the data
+                train(None, images, recipe, out=folder, seed=seed, limit=run.limit, device=self.device, progress=show)
         return folder
 
     def surrogates(self, model: Model) -> Surrogates:

@@ -27,6 +27,11 @@ def stored_plan(path: Path, device: torch.device) -> Plan | None:
     return Plan(**config["plan"]) if config["device"] == device.type else None
 
 
+def read_history(path: Path) -> list[dict[str, Any]]:
+    """The metrics of each epoch that the run in `path` has finished. They are written after its checkpoint."""
+    return list(map(json.loads, (path / METRICS).read_bytes().splitlines())) if (path / METRICS).exists() else []
+
+
 class Folder:
     """Claims `path` for the trainer's run, and restores what it has finished. Only the leading process writes."""
 
