@@ -77,7 +77,7 @@ def gradients(scale: Scale) -> Iterator[Row]:
     attack = scale.pick(PGD(3, 1), PGD(10, 4), PGD(40, 40))
     for learned, k in product(learned_or_not(scale), depths(scale)):
         followed = setup(scale, k=k, model=tuned(scale) if k else plain(scale))
-        yield Row("BaRT", followed, attack, learned, published=str(k) if learned else "")
+        yield Row("BaRT", followed, attack, learned, published=str(k) if learned or too_large(scale) else "")
 
 
 def ensembles(scale: Scale) -> Iterator[Row]:
