@@ -54,9 +54,7 @@ def by_image(paper: Result, audit: Result) -> dict[str, np.ndarray]:
 def over_seeds(values: np.ndarray) -> stats.Estimate:
     """The mean of `(images, seeds)`. Its interval covers both: a seed is a draw that all the images share."""
     images, seeds = values.shape
-    variance, width = stats.mean_variance(values.mean(1), stats.shared_variance(values, images) / seeds, seeds)
-    mean, half = float(values.mean()), width * variance**0.5
-    return stats.Estimate(mean, mean - half, mean + half)
+    return stats.student(values.mean(1), stats.shared_variance(values, images) / seeds, seeds)
 
 
 def noise_rows(runs: Path) -> list[Row]:
@@ -138,8 +136,12 @@ def keep(runs: Path) -> None:
             )
 
 
+def small_lab(data: str, store: Path) -> Lab:
+    return Lab(data, Scale("small"), 0, store.resolve(), torch.device("cpu"), lambda doing: None)
+
+
 def keep_models(data: str, runs: Path) -> None:
-    lab = Lab(data, Scale("small"), 0, (runs / STORE).resolve(), torch.device("cpu"), lambda doing: None)
+    lab = small_lab(data, runs / STORE)
     for run in (*(main_run(lab.scale, label) for label in MAIN_ROWS), bart.tuned(lab.scale)):
         keep_model(Path(lab.words(run)), run.name)
 

@@ -14,8 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from findings import keep_model
+from findings import RETRIES, keep_model, small_lab
 from harness import publish
 
 import squall
@@ -23,8 +22,6 @@ from squall import files
 from squall.data import ImageSet
 from squall.evaluation.comparison import gap
 from squall.experiments import cni
-from squall.experiments.lab import Lab
-from squall.experiments.parts import Scale
 from squall.training.feed import split
 from squall.training.folder import read_history
 from squall.training.recipe import Recipe
@@ -42,13 +39,18 @@ IDEAS: dict[str, dict[str, Any]] = {
 }
 TRIAL_SHARE, TRIAL_IMAGES, TEST_IMAGES = 0.25, 256, 512
 WARM_STEPS, TIMED_STEPS = 2, 6
-RETRIES = 10
 THREAT = squall.Linf(8 / 255)
+
+
+def choose(trials: dict[str, squall.Result]) -> str:
+    """The idea with most accuracy under attack, less whatever clean accuracy it has lost."""
+    clean, ideas = trials[BASELINE].clean.value, (idea for idea in trials if idea != BASELINE)
+    return max(ideas, key=lambda idea: trials[idea].robust.value - max(clean - trials[idea].clean.value, 0))
 
 
 class Study:
     def __init__(self, data: str, store: Path) -> None:
-        self.lab = Lab(data, Scale("small"), 0, store.resolve(), torch.device("cpu"), lambda doing: None)
+        self.lab = small_lab(data, store)
         self.baseline = cni.main_run(self.lab.scale, BASELINE)
         splits = self.lab.splits(self.baseline)
         learned, held = split(len(splits.train), self.baseline.start.recipe.validation, None, seed=0)
@@ -96,12 +98,6 @@ class Study:
     def final(self, idea: str) -> squall.Result:
         return self.audited(idea, 1, self.test, "thorough")
 
-    def chosen(self) -> str:
-        """The idea with most accuracy under attack, less whatever clean accuracy it has lost."""
-        found = {idea: self.trial(idea) for idea in IDEAS}
-        clean = found.pop(BASELINE).clean.value
-        return max(found, key=lambda idea: found[idea].robust.value - max(clean - found[idea].clean.value, 0))
-
     def rows(self, stage: str, share: float, results: dict[str, squall.Result]) -> Iterator[dict[str, Any]]:
         for idea, result in results.items():
             config = files.read_json((run := self.trained(idea, share)) / files.CONFIG)
@@ -122,8 +118,8 @@ if __name__ == "__main__":
     parser.add_argument("--store", type=Path, required=True)
     given = parser.parse_args()
     study = Study(given.cifar, given.store)
-    trials = study.rows("held out", TRIAL_SHARE, {idea: study.trial(idea) for idea in IDEAS})
-    chosen = study.chosen()
+    trials = {idea: study.trial(idea) for idea in IDEAS}
+    chosen = choose(trials)
     finals = study.rows("test", 1, {idea: study.final(idea) for idea in (BASELINE, chosen)})
-    publish("ideas", [*trials, *finals])
+    publish("ideas", [*study.rows("held out", TRIAL_SHARE, trials), *finals])
     keep_model(study.trained(chosen, 1), "chosen-resnet20")

@@ -52,9 +52,9 @@ def mean_variance(values: Floats, shared: float, draws: int) -> tuple[float, flo
     return own + shared, float(special.stdtrit(freedom, 1 - TAIL))
 
 
-def student(values: Floats) -> Estimate:
-    """The mean of independent `values` of any range, with Student's interval."""
-    mean, (variance, width) = float(values.mean()), mean_variance(values, 0.0, 1)
+def student(values: Floats, shared: float = 0.0, draws: int = 1) -> Estimate:
+    """The mean of per-image `values` of any range, with Student's interval."""
+    mean, (variance, width) = float(values.mean()), mean_variance(values, shared, draws)
     return Estimate(mean, mean - width * variance**0.5, mean + width * variance**0.5)
 
 
