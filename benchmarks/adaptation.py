@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import squall
 from squall.data import open_data
 from squall.models import open_model
-from squall.seeding import seeded
+from squall.runtime.seeding import seeded
 from squall.training.feed import split
 from squall.training.recipe import parse_overrides
 

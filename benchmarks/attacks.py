@@ -19,8 +19,8 @@ from harness import publish, timed
 
 import squall
 from squall import attacks
-from squall.seeding import seeded
-from squall.threats import lengths
+from squall.core.threats import lengths
+from squall.runtime.seeding import seeded
 
 EPS = 8 / 255
 

@@ -16,9 +16,9 @@ import torch
 from harness import publish, timed
 
 import squall
-from squall.borrowing import randomness
 from squall.models import open_model
-from squall.seeding import seeded
+from squall.runtime.calling import randomness
+from squall.runtime.seeding import seeded
 
 OURS = [f"{Path(__file__).with_name('subjects.py')}:{name}" for name in ("jitter", "activation", "barrage")]
 

@@ -17,8 +17,8 @@ from harness import publish
 from zoo import ZOO, Step
 
 import squall
-from squall.borrowing import randomness
-from squall.seeding import seeded
+from squall.runtime.calling import randomness
+from squall.runtime.seeding import seeded
 
 
 def measure(name: str, images: torch.Tensor, labels: torch.Tensor, eps: float, with_peers: bool) -> dict:

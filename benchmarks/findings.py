@@ -19,15 +19,17 @@ from harness import RESULTS, publish
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
-from squall import Result, files, stats
-from squall.evaluation.comparison import gap
+from squall import Result
+from squall.core import stats
+from squall.evaluation.analyses.comparison import gap
 from squall.experiments import bart
 from squall.experiments.cni import CONTROL, MAIN_ROWS, main_run
-from squall.experiments.lab import Lab
 from squall.experiments.parts import Scale
+from squall.experiments.runner import Lab
 from squall.experiments.running import PLOT, STORE, TABLE
 from squall.reports import plots
 from squall.reports.audit import retry_axes
+from squall.runtime import files
 
 KEPT = RESULTS / "experiments"
 IMAGES = Path(__file__).parents[1] / "docs" / "images"

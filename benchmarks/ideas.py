@@ -18,10 +18,10 @@ from findings import RETRIES, keep_model, small_lab
 from harness import publish
 
 import squall
-from squall import files
 from squall.data import ImageSet
-from squall.evaluation.comparison import gap
+from squall.evaluation.analyses.comparison import gap
 from squall.experiments import cni
+from squall.runtime import files
 from squall.training.feed import split
 from squall.training.folder import read_history
 from squall.training.recipe import Recipe

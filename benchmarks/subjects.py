@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import squall
-from squall import files
 from squall.nets.normalize import Normalize
 from squall.nets.resnet import ResNet
-from squall.seeding import seeded
+from squall.runtime import files
+from squall.runtime.seeding import seeded
 
 WEIGHTS = Path(__file__).parent / "weights"
 

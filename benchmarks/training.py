@@ -23,8 +23,8 @@ from torch import Tensor, nn
 import squall
 from squall.data import open_data
 from squall.nets.resnet import ConvNorm
-from squall.seeding import seeded
-from squall.team import Team, pick_device
+from squall.runtime.processes import Team, pick_device
+from squall.runtime.seeding import seeded
 from squall.training.feed import augment, split
 from squall.training.job import prepare
 from squall.training.optimizers import learning_rate, make_optimizer

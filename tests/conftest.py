@@ -4,7 +4,7 @@ from torch import nn
 import squall
 from squall.cli import main
 from squall.data import digits
-from squall.seeding import seeded
+from squall.runtime.seeding import seeded
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,9 @@ import torch
 from scipy import stats
 from transforms.oracle import photos
 
-from squall import Barrage, seeding, transforms
+from squall import Barrage, transforms
 from squall.defenses.barrage import Draw
+from squall.runtime import seeding
 
 IMAGES = photos(32, 32, 0.02).repeat(4, 1, 1, 1)
 SIZE = (4, 4)

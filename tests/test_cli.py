@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from toys import linear
 
 import squall
-from squall import demo
 from squall.attacks import ATTACKS
+from squall.experiments import demo
 
 CLASSES = ["<script>alert(1)", "=1+1"]
 MODEL = f"""

@@ -5,7 +5,7 @@ import torch
 from toys import Wrapped, coin_model, linear
 
 import squall
-from squall.seeding import seeded
+from squall.runtime.seeding import seeded
 
 ANSWERS = torch.tensor([[[1.0, 0.9, 0]], [[1.0, 0.9, 0]], [[0, 9.0, 0]]])
 

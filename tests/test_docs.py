@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from squall.seeding import seeded
+from squall.runtime.seeding import seeded
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

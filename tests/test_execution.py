@@ -7,10 +7,10 @@ from torch import nn
 from toys import Wrapped
 
 from squall import Linf, inject_noise
-from squall.attacks import twin
+from squall.attacks import planning
 from squall.attacks.task import Task
-from squall.execution import Plan, PooledNoise, tuned
-from squall.seeding import seeded
+from squall.runtime.fast import Plan, PooledNoise, tuned
+from squall.runtime.seeding import seeded
 
 
 def network():
@@ -29,7 +29,7 @@ IMAGES = torch.rand(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
 def chosen(model, passes=10**5, **options):
     task = Task(model, IMAGES, torch.zeros(4, dtype=torch.long), Linf(0.03), random=False)
-    return twin.choose_twin(model, task, passes, **options)
+    return planning.choose_twin(model, task, passes, **options)
 
 
 def test_folding_keeps_noisy_weights_exact_and_skips_the_norms(monkeypatch):
@@ -43,16 +43,16 @@ def test_folding_keeps_noisy_weights_exact_and_skips_the_norms(monkeypatch):
 
 
 def test_bfloat16_is_used_only_on_fit_hardware_and_large_jobs(monkeypatch):
-    monkeypatch.setattr(twin, "has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr(planning, "has_fast_bfloat16", lambda device: True)
     assert chosen(network()).plan == Plan(bfloat16=True, channels_last=True, fold=True)
     assert chosen(network(), passes=10).plan == Plan()
     assert not chosen(network(), exact=True).plan.bfloat16
-    monkeypatch.setattr(twin, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(planning, "has_fast_bfloat16", lambda device: False)
     assert chosen(network()).plan == Plan(channels_last=True, fold=True)
 
 
 def test_each_trick_is_dropped_for_a_model_that_breaks_under_it(monkeypatch):
-    monkeypatch.setattr(twin, "has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr(planning, "has_fast_bfloat16", lambda device: True)
 
     class Offset(nn.Sequential):
         def forward(self, x):
@@ -94,7 +94,7 @@ def test_a_model_that_cannot_be_copied_runs_unfolded():
 
 def test_a_large_job_is_compiled_where_that_pays_and_the_compiler_works(monkeypatch):
     assert not chosen(network(), passes=10**12, compilable=True).plan.compile
-    monkeypatch.setitem(twin.COMPILE_WORK, "cpu", 0)
+    monkeypatch.setitem(planning.COMPILE_WORK, "cpu", 0)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     assert chosen(network(), compilable=True).plan.compile
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, inputs: 1 / 0))

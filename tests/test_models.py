@@ -105,7 +105,7 @@ def test_bad_requests_are_refused(spec, options, message):
 
 
 def test_a_run_brings_its_weights_resize_and_classes(tmp_path):
-    from squall import checkpoints
+    from squall.models import checkpoints
 
     net, resize = registry.build("resnet20", classes=2, channels=1, width=4).eval(), Resize((8, 8), channels=1)
     blueprint = checkpoints.Blueprint(

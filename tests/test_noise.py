@@ -6,7 +6,7 @@ from torch import nn
 
 import squall
 from squall.defenses.noise import GAIN
-from squall.seeding import seeded
+from squall.runtime.seeding import seeded
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from squall import files
-from squall.seeding import adopting, fingerprint, seeded
+from squall.runtime import files
+from squall.runtime.seeding import adopting, fingerprint, seeded
 
 
 def test_a_stream_repeats_differs_from_others_and_restores_every_generator():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from squall import stats
+from squall.core import stats
 
 RUNS = 600
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from toys import inside
 
 from squall import L2, Linf
-from squall.seeding import seeded
-from squall.threats import unit
+from squall.core.threats import unit
+from squall.runtime.seeding import seeded
 
 
 @settings(derandomize=True, deadline=None, database=None)

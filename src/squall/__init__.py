@@ -3,23 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from squall.core.version import VERSION
+
 if TYPE_CHECKING:
     from squall import attacks, data, losses, transforms
-    from squall.checkpoints import load
+    from squall.core.threats import L2, Linf
     from squall.defenses.barrage import Barrage
     from squall.defenses.ensemble import Ensemble
     from squall.defenses.noise import inject_noise
     from squall.defenses.smoothing import Smoothing
+    from squall.evaluation.analyses.comparison import compare
+    from squall.evaluation.analyses.gradients import gradient_statistics
+    from squall.evaluation.analyses.sweeps import sweep
     from squall.evaluation.audit import audit
-    from squall.evaluation.comparison import compare
-    from squall.evaluation.gradients import gradient_statistics
     from squall.evaluation.result import Result
     from squall.evaluation.scoring import score
-    from squall.evaluation.sweeps import sweep
-    from squall.threats import L2, Linf
+    from squall.models.checkpoints import load
     from squall.training.loop import train
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "L2",
     "Barrage",
@@ -45,17 +47,17 @@ __all__ = [
 _HOMES = {
     "Barrage": "defenses.barrage",
     "Ensemble": "defenses.ensemble",
-    "L2": "threats",
-    "Linf": "threats",
+    "L2": "core.threats",
+    "Linf": "core.threats",
     "Result": "evaluation.result",
     "Smoothing": "defenses.smoothing",
     "audit": "evaluation.audit",
-    "compare": "evaluation.comparison",
-    "gradient_statistics": "evaluation.gradients",
+    "compare": "evaluation.analyses.comparison",
+    "gradient_statistics": "evaluation.analyses.gradients",
     "inject_noise": "defenses.noise",
-    "load": "checkpoints",
+    "load": "models.checkpoints",
     "score": "evaluation.scoring",
-    "sweep": "evaluation.sweeps",
+    "sweep": "evaluation.analyses.sweeps",
     "train": "training.loop",
 }
 

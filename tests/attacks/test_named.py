@@ -5,7 +5,7 @@ from toys import Wrapped, best_margin, coin_model, inside, linear, noisy
 import squall
 from squall import L2, Linf, attacks, losses
 from squall.attacks.rules import Halving
-from squall.threats import lengths
+from squall.core.threats import lengths
 
 THREATS = [Linf(0.02), L2(0.1)]
 GRADIENT = [attacks.FGSM(), attacks.PGD(60), attacks.APGD(60, stop=False), attacks.AggMo(300, 2)]

@@ -6,7 +6,7 @@ from torch import nn
 from torchvision.transforms import v2
 
 import squall
-from squall.seeding import seeded
+from squall.runtime.seeding import seeded
 
 
 def foolbox_pgd(model, images, labels):

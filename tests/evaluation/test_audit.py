@@ -10,7 +10,7 @@ from toys import Wrapped, best_margin, coin_model, inside, linear, names, noisy
 
 import squall
 from squall import L2, Linf
-from squall.seeding import fingerprint
+from squall.runtime.seeding import fingerprint
 
 THREAT = Linf(0.02)
 

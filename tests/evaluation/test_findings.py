@@ -27,7 +27,7 @@ def test_a_false_defence_is_broken_or_not_trusted(name, digit_net, some_digits):
 
 
 def test_sound_models_raise_no_alarm(digit_net, some_digits):
-    with squall.seeding.seeded(0):
+    with squall.runtime.seeding.seeded(0):
         weights = squall.inject_noise(digit_net)
         activations = squall.inject_noise(digit_net, into="activations", example=some_digits[0][:1])
     barrage = nn.Sequential(squall.Barrage(2), digit_net).eval()

@@ -12,8 +12,9 @@ import torch
 from toys import Wrapped, inside, linear, noisy
 
 import squall
-from squall import L2, Linf, files
+from squall import L2, Linf
 from squall.data import open_data
+from squall.runtime import files
 
 THREAT = Linf(0.02)
 STORED = Path(__file__).parent / "format-1"

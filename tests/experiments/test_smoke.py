@@ -10,8 +10,8 @@ from PIL import Image
 
 from squall.evaluation.result import Result
 from squall.experiments import EXPERIMENTS, reproduce
-from squall.experiments.lab import Lab
 from squall.experiments.parts import Scale
+from squall.experiments.runner import Lab
 
 
 @pytest.fixture(scope="module")

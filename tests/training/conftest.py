@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import squall
-from squall.seeding import seeded
+from squall.runtime.seeding import seeded
 
 
 @pytest.fixture(autouse=True)

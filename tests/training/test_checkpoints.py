@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import squall
-from squall.seeding import seeded
+from squall.runtime.seeding import seeded
 
 
 @pytest.fixture

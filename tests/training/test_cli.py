@@ -3,8 +3,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from squall import files
 from squall.cli.train import train
+from squall.runtime import files
 from squall.training.recipe import names
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import squall
-from squall import files
-from squall.execution import Plan
 from squall.nets.registry import build
+from squall.runtime import files
+from squall.runtime.fast import Plan
 from squall.training.learner import choose_plan
 from squall.training.loop import Diverged
 from squall.training.recipe import read_recipe

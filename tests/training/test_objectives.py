@@ -11,8 +11,8 @@ from torch import nn
 
 import squall
 from squall.attacks import PGD
-from squall.execution import Plan
-from squall.team import Team
+from squall.runtime.fast import Plan
+from squall.runtime.processes import Team
 from squall.training.feed import Batch
 from squall.training.learner import Learner
 from squall.training.objectives import OBJECTIVES

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import squall
-from squall import files
-from squall.team import assemble
+from squall.runtime import files
+from squall.runtime.processes import assemble
 from squall.training.folder import Folder
 
 PLAIN = {"objective": "clean", "shift": 0, "flip": False, "epochs": 2, "batch_size": 32, "device": "cpu"}

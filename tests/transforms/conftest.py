@@ -1,6 +1,6 @@
 import pytest
 
-from squall import seeding
+from squall.runtime import seeding
 from squall.transforms import kernels
 
 

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from transforms.oracle import photos
 
-from squall import seeding, transforms
+from squall import transforms
+from squall.runtime import seeding
 from squall.transforms import images as image_forms
 from squall.transforms.denoise import variation
 

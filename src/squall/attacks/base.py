@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from squall import losses
+from squall.attacks.planning import choose_twin
 from squall.attacks.repair import with_surrogate
 from squall.attacks.task import Task
-from squall.attacks.twin import choose_twin
-from squall.borrowing import Model, borrowed, caller, first_call, home, isolated, randomness
-from squall.checks import as_images, as_labels, at_least, check_classes
-from squall.seeding import seeded
-from squall.threats import Threat, check_threat
+from squall.core.threats import Threat, check_threat
+from squall.core.validation import as_images, as_labels, at_least, check_classes
+from squall.runtime.calling import Model, borrowed, caller, first_call, home, isolated, randomness
+from squall.runtime.seeding import seeded
 
 CHOICE_DRAWS = 16
 

@@ -14,11 +14,11 @@ from squall.attacks.loop import Reading, Walk
 from squall.attacks.repair import jittered
 from squall.attacks.rules import adam, from_tanh, to_tanh
 from squall.attacks.task import Task
-from squall.borrowing import borrowed, caller, home, randomness
-from squall.checks import at_least, positive
-from squall.memory import batch_size
-from squall.seeding import fresh_seed, replaying
-from squall.threats import Linf, per_image, unit
+from squall.core.threats import Linf, per_image, unit
+from squall.core.validation import at_least, positive
+from squall.runtime.calling import borrowed, caller, home, randomness
+from squall.runtime.memory import batch_size
+from squall.runtime.seeding import fresh_seed, replaying
 
 # The norm of each of Square's proposals under L2, in radii. The projection takes it from the rest of the image.
 HILL_SIZE = 0.25

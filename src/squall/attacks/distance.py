@@ -12,8 +12,8 @@ from squall.attacks.gradients import Backprop
 from squall.attacks.loop import Reading, Walk, ascend
 from squall.attacks.rules import adam, cosine, from_tanh, to_tanh
 from squall.attacks.task import Task, select
-from squall.checks import at_least, positive
-from squall.threats import L2, Linf, lengths, per_image, unit
+from squall.core.threats import L2, Linf, lengths, per_image, unit
+from squall.core.validation import at_least, positive
 
 ANYWHERE = Linf(1.0)
 VERIFY_DRAWS = 32

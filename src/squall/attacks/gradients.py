@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from squall.attacks.loop import Reading
-from squall.borrowing import Model
 from squall.losses import Loss
+from squall.runtime.calling import Model
 
 
 @dataclass(frozen=True)

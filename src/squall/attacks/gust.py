@@ -10,7 +10,7 @@ from squall.attacks.base import Attack
 from squall.attacks.gradients import Backprop
 from squall.attacks.rules import Momentum
 from squall.attacks.task import Task, merit, select
-from squall.checks import positive
+from squall.core.validation import positive
 
 FIRST_STEPS = 10
 LOOK_DRAWS = 4

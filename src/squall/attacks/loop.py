@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from squall.threats import Threat
+from squall.core.threats import Threat
 
 
 class Reading(NamedTuple):

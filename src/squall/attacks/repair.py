@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.overrides import TorchFunctionMode
 
-from squall.borrowing import Model
+from squall.runtime.calling import Model
 
 ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "floordiv", "floor_divide", "fake_quantize"}
 CASTS = {"to", "type", "type_as", "byte", "char", "short", "int", "long"}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from squall.attacks.loop import Reading, Walk
-from squall.threats import Linf, per_image
+from squall.core.threats import Linf, per_image
 
 
 def cosine(progress: float) -> float:

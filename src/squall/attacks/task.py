@@ -8,9 +8,9 @@ from torch import Tensor
 
 from squall import losses
 from squall.attacks.loop import Reading, Rule, Source, Walk, Watcher, ascend
-from squall.borrowing import Model
-from squall.seeding import fresh_seed, replaying
-from squall.threats import Threat, per_image
+from squall.core.threats import Threat, per_image
+from squall.runtime.calling import Model
+from squall.runtime.seeding import fresh_seed, replaying
 
 
 @dataclass(frozen=True)

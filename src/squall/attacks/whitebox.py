@@ -9,7 +9,7 @@ from squall.attacks.base import Attack
 from squall.attacks.gradients import Backprop, OfMeanLogits
 from squall.attacks.rules import Aggregated, Halving, Steepest
 from squall.attacks.task import Task
-from squall.checks import at_least, positive
+from squall.core.validation import at_least, positive
 
 
 @dataclass(frozen=True)

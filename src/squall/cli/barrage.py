@@ -39,7 +39,7 @@ def surrogates(
 ) -> None:
     """Train the networks that imitate the transforms, as BaRT's attack did. `audit --gradient OUT` uses them."""
     from squall.data import Resize, open_data
-    from squall.team import pick_device
+    from squall.runtime.processes import pick_device
     from squall.training.surrogates import train_surrogates
 
     def show(name: str, errors: dict[str, float]) -> None:

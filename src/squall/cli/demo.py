@@ -8,7 +8,7 @@ from squall.cli import options as o
 
 def demo(out: o.Out = Path("runs/demo")) -> None:
     """Train a plain, an adversarially trained and a noise-defended model on digits, audit them, and compare."""
-    from squall.demo import run_demo
+    from squall.experiments.demo import run_demo
 
     with display.progress_bar("Training and auditing three models") as progress:
         comparison = run_demo(out, progress)

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from squall.evaluation.comparison import Comparison
+    from squall.evaluation.analyses.comparison import Comparison
     from squall.evaluation.result import Result
 
 

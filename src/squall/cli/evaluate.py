@@ -71,7 +71,7 @@ def audit(
         raise ValueError(f"--fail-under {fail_under} is not an accuracy in [0, 1]; did you mean {floor / 100:g}?")
 
     import squall
-    from squall.team import assemble
+    from squall.runtime.processes import assemble
 
     with assemble(device) as team, display.progress_bar("Auditing", team.leads) as progress:
         arguments = audit_arguments(context, team.device)
@@ -131,7 +131,7 @@ def sweep(
 ) -> None:
     """Audit at several values of one setting, and plot the accuracies."""
     import squall
-    from squall.team import pick_device
+    from squall.runtime.processes import pick_device
 
     if attack and len(attack) > 1:
         raise ValueError("a sweep takes one --attack; run a sweep for each")
@@ -165,7 +165,7 @@ def gradients(
     from rich.table import Table
 
     import squall
-    from squall.team import pick_device
+    from squall.runtime.processes import pick_device
 
     threat, classifier = o.threat_of(norm, eps), o.classifier_of(model, context.params, pick_device(device))
     images = o.images_of(context.params, classifier)

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     import torch
 
     from squall.attacks import Attack
+    from squall.core.threats import Threat
     from squall.data import ImageSet
     from squall.nets.pretrained import Classifier
-    from squall.threats import Threat
 
 MODEL, ATTACK = "Model and defence", "Attack"
 DATA_FORMS = "Class folders, a CSV of file and label, Parquet, an .npz, or hf:NAME."
@@ -73,7 +73,7 @@ def numbers(text: str | None, name: str) -> Any:
 
 
 def threat_of(norm: str, eps: str) -> "Threat":
-    from squall import threats
+    from squall.core import threats
 
     return threats.named(norm.lower(), float(number(eps, "--eps")))
 
@@ -81,7 +81,7 @@ def threat_of(norm: str, eps: str) -> "Threat":
 def attack_of(text: str, source: "torch.nn.Module | None") -> "Attack":
     """From `name` or `name:key=value,key=value`."""
     from squall.attacks import ATTACKS, Transfer
-    from squall.checks import one_of
+    from squall.core.validation import one_of
     from squall.losses import LOSSES
 
     name, _, assignments = text.lower().partition(":")
@@ -102,12 +102,12 @@ def attack_of(text: str, source: "torch.nn.Module | None") -> "Attack":
 
 def classifier_of(spec: str, given: dict[str, Any], device: "torch.device") -> "Classifier":
     """The MODEL, with the defences that the command's options `given` add, on `device`."""
-    from squall.borrowing import in_front
     from squall.defenses.barrage import Barrage, barrages_in
     from squall.defenses.ensemble import Ensemble
     from squall.models import open_model
     from squall.nets.surrogate import Surrogates
-    from squall.seeding import seeded
+    from squall.runtime.calling import in_front
+    from squall.runtime.seeding import seeded
 
     with seeded(given.get("seed") or 0, "model"):  # a user's function may draw weights
         found = open_model(spec, **{key: numbers(given.get(key), f"--{key}") for key in ("mean", "std", "size")})

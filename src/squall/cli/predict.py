@@ -27,7 +27,7 @@ def predict(
 
     from squall.data import read_image
     from squall.evaluation.scoring import vote
-    from squall.team import pick_device
+    from squall.runtime.processes import pick_device
 
     classifier = o.classifier_of(model, context.params, pick_device(device))
     for path in images:

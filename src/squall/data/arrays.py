@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from squall.checks import as_images
+from squall.core.validation import as_images
 from squall.data.listing import LABEL_COLUMNS, TARGET_COLUMNS, Listing, choose_split, find_column, split_in
 
 IMAGE_ARRAYS = ("images", "image", "imgs", "x", "data")

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, SubsetRandomSampler
 
-from squall.checks import as_images, as_labels, at_least
+from squall.core.validation import as_images, as_labels, at_least
 from squall.data.imageset import ImageSet
 from squall.data.listing import LABEL_COLUMNS, find_column
 from squall.data.pixels import pixels_of

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from squall.checks import one_of
+from squall.core.validation import one_of
 from squall.data.listing import SPLITS
 
 TEST_DIGITS = 500

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from squall.checks import at_least
+from squall.core.validation import at_least
 from squall.data.labels import Numbered
 from squall.data.listing import Listing
 from squall.data.pixels import channels_of, decode
 from squall.data.resize import Resize
-from squall.seeding import derive
+from squall.runtime.seeding import derive
 
 THREADED_PIXELS = 96 * 96
 

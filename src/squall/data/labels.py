@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from squall.checks import check_classes
+from squall.core.validation import check_classes
 from squall.data.listing import Listing
 
 CLASSES_FILE = "classes.txt"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from squall.checks import one_of
+from squall.core.validation import one_of
 from squall.data.arrays import read_npz
 from squall.data.folders import read_folders
 from squall.data.imageset import ImageSet

@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from squall.checks import as_images
+from squall.core.validation import as_images
 from squall.data.resize import Resize
 
 MOST_PIXELS = 100_000_000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from squall.checks import at_least, one_of
+from squall.core.validation import at_least, one_of
 
 INTERPOLATIONS = [method.name.lower() for method in Image.Resampling]
 

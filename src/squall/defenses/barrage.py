@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from squall import checks
 from squall import transforms as built_in
+from squall.core import validation
 from squall.nets.surrogate import Surrogates
 from squall.transforms import Params, Transform
 from squall.transforms.images import chunk_length, collect, prepare
@@ -87,7 +87,7 @@ class Barrage(nn.Module):
 
     @gradient.setter
     def gradient(self, gradient: str) -> None:
-        checks.one_of(GRADIENTS, gradient=gradient)
+        validation.one_of(GRADIENTS, gradient=gradient)
         if gradient == "learned":
             if self.surrogates is None:
                 raise ValueError("gradient='learned' needs surrogates=FOLDER; train_surrogates writes such a folder")

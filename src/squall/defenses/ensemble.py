@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from squall.checks import at_least, one_of
+from squall.core.validation import at_least, one_of
 from squall.losses import log_mean_softmax
 
 COMBINATIONS = ("softmax", "logits", "majority")

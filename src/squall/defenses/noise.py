@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.conv import _ConvNd
 
-from squall.checks import as_images, at_least, one_of
+from squall.core.validation import as_images, at_least, one_of
 
 PLACES = ("weights", "activations", "both")
 LAYERS = (_ConvNd, nn.Linear, nn.MultiheadAttention)

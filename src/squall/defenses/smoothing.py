@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from scipy import special
 from torch import Tensor, nn
 
-from squall.borrowing import borrowed, home, randomness
-from squall.checks import as_images, at_least, positive
-from squall.memory import batch_size
+from squall.core.validation import as_images, at_least, positive
+from squall.runtime.calling import borrowed, home, randomness
+from squall.runtime.memory import batch_size
 
 ABSTAIN = -1
 

@@ -10,9 +10,9 @@ from squall.attacks.distance import LeastDistance
 from squall.attacks.gust import Campaign
 from squall.attacks.repair import repaired
 from squall.attacks.task import Task, softened
-from squall.borrowing import Model
 from squall.evaluation.diagnosis import Diagnosis, View
 from squall.evaluation.efforts import Effort
+from squall.runtime.calling import Model
 
 CHECK_DRAWS = 8
 # However few images the model gets right, the attack has this share of its budget.

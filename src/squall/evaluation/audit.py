@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import squall
-from squall import files, memory
 from squall.attacks import Attack
-from squall.borrowing import borrowed, caller, first_call, home
-from squall.checks import at_least, one_of
+from squall.core.threats import Threat, check_threat
+from squall.core.validation import at_least, one_of
+from squall.core.version import VERSION
 from squall.data import Batches, ImageSet
 from squall.evaluation import identity
 from squall.evaluation.auditor import Auditor, task_of
@@ -25,9 +24,10 @@ from squall.evaluation.findings import find
 from squall.evaluation.outcomes import Outcomes
 from squall.evaluation.result import SUMMARY, WRITES, Result
 from squall.evaluation.store import Store
-from squall.seeding import seeded
-from squall.team import Team
-from squall.threats import Threat, check_threat
+from squall.runtime import files, memory
+from squall.runtime.calling import borrowed, caller, first_call, home
+from squall.runtime.processes import Team
+from squall.runtime.seeding import seeded
 
 UNFINISHED = "unfinished"
 
@@ -176,7 +176,7 @@ def finished(folder: Path, team: Team) -> Result:
 
 
 def provenance(images: Any, device: torch.device, classes: int) -> dict[str, Any]:
-    found = {"outputs": classes, "device": str(device), "squall": squall.__version__, "torch": str(torch.__version__)}
+    found = {"outputs": classes, "device": str(device), "squall": VERSION, "torch": str(torch.__version__)}
     if not isinstance(images, ImageSet):
         return found
     resize = asdict(images.resize) if images.resize else None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from squall import losses
 from squall.attacks import APGD, PGD, Attack
 from squall.attacks.task import Task
-from squall.borrowing import Model, caller, home, isolated
+from squall.core.threats import Threat, per_image
 from squall.data import Chunk
 from squall.evaluation import cost
 from squall.evaluation.assault import Assault
@@ -22,9 +22,9 @@ from squall.evaluation.outcomes import EVIDENCE, Outcomes
 from squall.evaluation.portfolio import run_portfolio
 from squall.evaluation.progress import Trail
 from squall.evaluation.scoring import in_halves, tally
-from squall.memory import Pieces
-from squall.seeding import seeded
-from squall.threats import Threat, per_image
+from squall.runtime.calling import Model, caller, home, isolated
+from squall.runtime.memory import Pieces
+from squall.runtime.seeding import seeded
 
 PLAIN_PGD, PLAIN_DRAWS = PGD(steps=10), 8
 KNOWN_SEED_SHARE = 4

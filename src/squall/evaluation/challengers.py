@@ -16,8 +16,8 @@ from squall.attacks.repair import jittered
 from squall.attacks.task import Task
 from squall.evaluation.assault import CHECK_DRAWS, Assault
 from squall.evaluation.diagnosis import View
-from squall.memory import batch_size
-from squall.seeding import fresh_seed, replaying
+from squall.runtime.memory import batch_size
+from squall.runtime.seeding import fresh_seed, replaying
 
 CHECK_STEPS, CHECK_QUERIES = 20, 64
 CHECKED_SHARE = 16

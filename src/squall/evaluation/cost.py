@@ -13,11 +13,11 @@ from squall.attacks.gradients import Backprop
 from squall.attacks.repair import repaired, under
 from squall.attacks.rules import Momentum
 from squall.attacks.task import Task
-from squall.borrowing import caller, home
 from squall.defenses.barrage import barrages_in
 from squall.evaluation.diagnosis import View, attempt
-from squall.execution import frozen_copy
-from squall.seeding import fresh_seed, replaying
+from squall.runtime.calling import caller, home
+from squall.runtime.fast import frozen_copy
+from squall.runtime.seeding import fresh_seed, replaying
 
 KNOWN_SEED_STEPS = 8
 

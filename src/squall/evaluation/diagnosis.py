@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from squall import losses
 from squall.attacks.gradients import Backprop, input_gradient
+from squall.attacks.planning import Twin, choose_twin
 from squall.attacks.repair import repaired
 from squall.attacks.rules import Momentum
 from squall.attacks.task import Task
-from squall.attacks.twin import Twin, choose_twin
-from squall.borrowing import Model, isolated, randomness
+from squall.core.threats import cosines
 from squall.evaluation.scoring import PROBE_CALLS
-from squall.execution import Plan
-from squall.memory import out_of_memory
-from squall.seeding import fresh_seed, seeded
-from squall.threats import cosines
+from squall.runtime.calling import Model, isolated, randomness
+from squall.runtime.fast import Plan
+from squall.runtime.memory import out_of_memory
+from squall.runtime.seeding import fresh_seed, seeded
 
 View = tuple[str, ...]
 """The names of the repairs that stand between the attack and the model."""

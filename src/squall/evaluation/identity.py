@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from squall.attacks import Attack
-from squall.borrowing import Model
-from squall.checks import check_classes
+from squall.core.validation import check_classes
 from squall.data import Batches
-from squall.seeding import seeded
+from squall.runtime.calling import Model
+from squall.runtime.seeding import seeded
 
 
 def raw(tensor: Tensor) -> bytes:

@@ -9,9 +9,9 @@ from squall.attacks.gradients import Backprop
 from squall.attacks.gust import SURE, Campaign
 from squall.attacks.rules import Momentum
 from squall.attacks.task import Task, select
+from squall.core.threats import L2
 from squall.evaluation.assault import CHECK_DRAWS, Assault
 from squall.evaluation.challengers import challengers
-from squall.threats import L2
 
 
 def run_portfolio(assault: Assault) -> None:

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from squall import files, stats, threats
+from squall.core import stats, threats
+from squall.core.stats import Estimate
 from squall.evaluation.diagnosis import Diagnosis
 from squall.evaluation.findings import Finding
 from squall.evaluation.outcomes import Outcomes
 from squall.evaluation.store import read_images, write_images
-from squall.stats import Estimate
+from squall.runtime import files
 
 SUMMARY, OUTCOMES, ADVERSARIAL = "result.json", "outcomes.safetensors", "adversarial.safetensors"
 WRITES = (SUMMARY, OUTCOMES, ADVERSARIAL, "report.html", "per_image.csv", "adversarial", "unfinished", "plan.json")

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from squall import stats
-from squall.borrowing import Model, borrowed, caller, first_call, home, randomness
-from squall.checks import as_images, at_least, check_classes
+from squall.core import stats
+from squall.core.validation import as_images, at_least, check_classes
 from squall.data import Batches
-from squall.memory import Pieces, batch_size
-from squall.seeding import fingerprint, seeded
+from squall.runtime.calling import Model, borrowed, caller, first_call, home, randomness
+from squall.runtime.memory import Pieces, batch_size
+from squall.runtime.seeding import fingerprint, seeded
 
 NO_ANSWER = -1
 TOP = 5

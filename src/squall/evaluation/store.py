@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from squall import files
+from squall.runtime import files
 
 IMAGES = "adversarial"
 

@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter, ScalarFormatter
 from PIL import Image
 
-from squall import files
 from squall.experiments.parts import Experiment
 from squall.experiments.tables import Line, estimate_in
 from squall.reports import plots
 from squall.reports.sweeps import AXES
+from squall.runtime import files
 
 TITLES = AXES | {"radius": "L∞ radius, in 255ths", "rank": "Rank of the noise"}
 MEASURES = {"": "accuracy", "_top5": "top-5 accuracy", "_success": "target reached"}

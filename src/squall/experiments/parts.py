@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from squall.attacks import Attack
-from squall.checks import one_of
-from squall.threats import Linf
+from squall.core.threats import Linf
+from squall.core.validation import one_of
 from squall.training.recipe import SHORT, Recipe, read_recipe
 
 T = TypeVar("T")

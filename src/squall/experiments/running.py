@@ -7,19 +7,20 @@ from pathlib import Path
 
 import torch
 
-from squall import files, transforms
-from squall.checks import at_least, one_of
+from squall import transforms
+from squall.core.validation import at_least, one_of
 from squall.data import Resize, open_data
 from squall.evaluation.result import Result
 from squall.experiments import tables
 from squall.experiments.catalogue import EXPERIMENTS, published
 from squall.experiments.drawing import draw
-from squall.experiments.lab import Lab
 from squall.experiments.parts import Experiment, Row, Scale
+from squall.experiments.runner import Lab
 from squall.experiments.tables import Line
 from squall.reports.exports import write_table
 from squall.reports.preview import TILE, contact_sheet
-from squall.team import pick_device
+from squall.runtime import files
+from squall.runtime.processes import pick_device
 
 TABLE, PLOT, RAW, STORE = "table.csv", "plot.png", "raw", "squall-store"
 

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 
 from squall.data import ImageSet, Resize, open_data
-from squall.seeding import seeded
+from squall.runtime.seeding import seeded
 
 TEST_SHARE = 5
 

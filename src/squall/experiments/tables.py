@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from squall import files
-from squall.evaluation.gradients import GradientStatistics
+from squall.core.stats import Estimate, student
+from squall.evaluation.analyses.gradients import GradientStatistics
 from squall.evaluation.result import Result
 from squall.experiments.parts import Row, Scale, Training
-from squall.stats import Estimate, student
+from squall.runtime import files
 
 Line = dict[str, Any]
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from squall.checks import at_least
+from squall.core.validation import at_least
 from squall.data.pixels import pixels_of
 from squall.data.resize import Resize
 from squall.nets.normalize import Normalize

@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from squall import files, seeding
-from squall.execution import has_fast_bfloat16
-from squall.files import CONFIG, WEIGHTS
+from squall.runtime import files, seeding
+from squall.runtime.fast import has_fast_bfloat16
+from squall.runtime.files import CONFIG, WEIGHTS
 from squall.transforms import Params, Transform
 from squall.transforms.ops import upload
 

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
-from squall import stats
+from squall.core import stats
 from squall.evaluation.progress import MARKS
 from squall.evaluation.result import Result
 from squall.reports import plots, summary

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from squall import files
-from squall.evaluation.comparison import Comparison
+from squall.evaluation.analyses.comparison import Comparison
 from squall.evaluation.result import Result
 from squall.reports import plots, summary
 from squall.reports.audit import retry_axes
 from squall.reports.exports import write_table
 from squall.reports.page import write_page
+from squall.runtime import files
 
 
 def verdict(comparison: Comparison) -> str:

@@ -12,7 +12,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from squall import threats
+from squall.core import threats
 from squall.reports.page import write_page
 from squall.reports.plots import INK, figure, legend, svg
 

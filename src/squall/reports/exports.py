@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from squall import files
 from squall.evaluation.result import Result
 from squall.reports.summary import class_name, image_name
+from squall.runtime import files
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from squall import files
+from squall.runtime import files
 
 
 @cache

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from squall import files
-from squall.stats import Estimate
+from squall.core.stats import Estimate
+from squall.runtime import files
 
 COLOURS = ("#1f5fa8", "#c8501e", "#2e7d5b", "#7a4fa3", "#a07800", "#5b6572", "#b23a6f")
 INK = "#3c4452"

@@ -8,8 +8,10 @@ import PIL.ImageFont
 import torch
 from torch import Tensor
 
-from squall import checks, files, seeding, transforms
+from squall import transforms
+from squall.core import validation
 from squall.defenses.barrage import Barrage
+from squall.runtime import files, seeding
 
 COLUMNS = 7
 TILE = 224  # The longer side of a tile. Smaller images grow by a whole factor, so that their pixels stay sharp.
@@ -29,7 +31,7 @@ def contact_sheet(image: Tensor, out: str | Path, seed: int = 0) -> Path:
         raise ValueError(f"out={str(out)!r} does not name a picture file; end it in .png or .jpg")
     if image.ndim != 3:
         raise ValueError(f"image has shape {tuple(image.shape)}; give one image as (C, H, W)")
-    images = checks.as_images(image[None])
+    images = validation.as_images(image[None])
 
     tiles = {"original": _picture(images)}
     with seeding.seeded(seed, "preview"):

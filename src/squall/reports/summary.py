@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from squall.core.stats import Estimate
 from squall.evaluation.result import Result
-from squall.stats import Estimate
 
 
 class Row(NamedTuple):

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from matplotlib.ticker import MaxNLocator
 
-from squall.evaluation.gradients import GradientStatistics
-from squall.evaluation.sweeps import Sweep
+from squall.evaluation.analyses.gradients import GradientStatistics
+from squall.evaluation.analyses.sweeps import Sweep
 from squall.reports import plots
 from squall.reports.comparison import table_row
 from squall.reports.exports import write_table

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from squall.checks import check_classes
-from squall.seeding import seeded
+from squall.core.validation import check_classes
+from squall.runtime.seeding import seeded
 from squall.training.sources import Source
 
 HELD_BYTES = 1 << 30

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-import squall
-from squall import checkpoints, files
-from squall.execution import Plan
+from squall.core.version import VERSION
+from squall.models import checkpoints
+from squall.runtime import files
+from squall.runtime.fast import Plan
 from squall.training.job import Job
 from squall.training.trainer import Trainer
 
@@ -78,5 +79,5 @@ class Folder:
             "plan": asdict(trainer.learner.plan),
             "device": self.team.device.type,
             "processes": self.team.size,
-            "versions": {"squall": squall.__version__, "torch": torch.__version__},
+            "versions": {"squall": VERSION, "torch": torch.__version__},
         }

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from squall import checkpoints, files
-from squall.checkpoints import Blueprint
-from squall.checks import check_classes
+from squall.core.validation import check_classes
 from squall.data import Resize
 from squall.defenses.barrage import barrages_in
-from squall.models import open_model
+from squall.models import checkpoints, open_model
+from squall.models.checkpoints import Blueprint
 from squall.nets import registry
 from squall.nets.pretrained import Classifier, timm_classifier
+from squall.runtime import files
 from squall.training.recipe import Recipe
 from squall.training.sources import Source, open_source
 

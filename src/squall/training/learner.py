@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from squall.attacks.gradients import Backprop
-from squall.borrowing import Model
-from squall.checkpoints import split_barrage
 from squall.defenses.barrage import Barrage
-from squall.execution import DenseNoise, Plan, PooledNoise, has_fast_bfloat16, tuned
 from squall.losses import soft_margin
-from squall.memory import Pieces
-from squall.seeding import seeded
-from squall.team import Team
+from squall.models.checkpoints import split_barrage
+from squall.runtime.calling import Model
+from squall.runtime.fast import DenseNoise, Plan, PooledNoise, has_fast_bfloat16, tuned
+from squall.runtime.memory import Pieces
+from squall.runtime.processes import Team
+from squall.runtime.seeding import seeded
 from squall.training.feed import Batch
 from squall.training.recipe import Recipe
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from squall.checks import at_least
-from squall.seeding import seeded
-from squall.team import assemble
+from squall.core.validation import at_least
+from squall.runtime.processes import assemble
+from squall.runtime.seeding import seeded
 from squall.training.folder import Folder, stored_plan
 from squall.training.job import prepare
 from squall.training.recipe import Recipe, read_recipe

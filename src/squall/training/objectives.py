@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from squall import threats
 from squall.attacks.gradients import Backprop
 from squall.attacks.loop import ascend
 from squall.attacks.rules import Steepest
-from squall.checkpoints import undefended
+from squall.core import threats
+from squall.core.threats import per_image
 from squall.losses import Loss, cross_entropy, log_mean_softmax, pick, rivals, soft_margin
+from squall.models.checkpoints import undefended
 from squall.nets.attacker import Attacker
-from squall.threats import per_image
 from squall.training.feed import Batch
 from squall.training.learner import Learner
 from squall.training.recipe import Recipe

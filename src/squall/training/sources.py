@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
-from squall.checks import as_images, as_labels
+from squall.core.validation import as_images, as_labels
 from squall.data import Batches, ImageSet, Resize, open_data
 from squall.data.batches import reloaded
 from squall.data.folders import IMAGE_SUFFIXES
 from squall.data.labels import Numbered
 from squall.data.listing import Files, Listing, is_litter
-from squall.seeding import derive, seeded
+from squall.runtime.seeding import derive, seeded
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 BLOCK = 256

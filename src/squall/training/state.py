@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from squall import files
+from squall.runtime import files
 
 NOTES = "notes"
 

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from squall import checks, files, seeding
 from squall.attacks.rules import cosine
+from squall.core import validation
 from squall.defenses.barrage import Barrage
 from squall.nets.surrogate import Surrogate, Surrogates
+from squall.runtime import files, seeding
 from squall.transforms import Transform
 from squall.transforms.ops import upload
 
@@ -43,9 +44,9 @@ def train_surrogates(
     Returns each transform's mean squared errors on fresh draws, which `progress` is also told as they come: "error"
     of its network, and "identity_error" of leaving the image as it is. A useful surrogate has the lower one.
     """
-    checks.at_least(1, steps=steps)
-    checks.at_least(2, batch_size=batch_size)
-    checks.positive(lr=lr)
+    validation.at_least(1, steps=steps)
+    validation.at_least(2, batch_size=batch_size)
+    validation.positive(lr=lr)
     if not len(images):
         raise ValueError("images is empty; give a data set of (image, label)")
     shape = _read(images, [0]).shape[1:]
@@ -78,7 +79,7 @@ def _read(images: Any, indices: list[int]) -> Tensor:
     items = [images[index] for index in indices]
     if not isinstance(items[0], tuple | list):
         raise ValueError(f"images holds {type(items[0]).__name__} items; give a data set of (image, label)")
-    pictures = [checks.as_images(item[0][None] if hasattr(item[0], "shape") else item[0]).float() for item in items]
+    pictures = [validation.as_images(item[0][None] if hasattr(item[0], "shape") else item[0]).float() for item in items]
     if len(shapes := {tuple(picture.shape[1:]) for picture in pictures}) > 1:
         raise ValueError(f"images have different shapes, {sorted(shapes)}; resize them to the model's input size")
     return torch.cat(pictures)

@@ -11,10 +11,10 @@ from squall.attacks.gradients import Backprop
 from squall.attacks.loop import ascend
 from squall.attacks.rules import Steepest
 from squall.defenses.noise import Noisy
-from squall.execution import Plan
 from squall.losses import cross_entropy
-from squall.seeding import seeded
-from squall.team import Team
+from squall.runtime.fast import Plan
+from squall.runtime.processes import Team
+from squall.runtime.seeding import seeded
 from squall.training.feed import Feed, augment, split
 from squall.training.job import Job
 from squall.training.learner import Learner, choose_plan

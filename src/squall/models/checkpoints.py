@@ -9,12 +9,12 @@ import torch
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from torch import Tensor, nn
 
-from squall import files
 from squall.defenses.barrage import Barrage
 from squall.defenses.noise import Noisy, inject_noise
-from squall.files import CONFIG, WEIGHTS
 from squall.nets import registry
-from squall.seeding import seeded
+from squall.runtime import files
+from squall.runtime.files import CONFIG, WEIGHTS
+from squall.runtime.seeding import seeded
 
 
 class Blueprint(BaseModel):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from squall.borrowing import Model, own_generators
+from squall.runtime.calling import Model, own_generators
 
 
 @dataclass(frozen=True)

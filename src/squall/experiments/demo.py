@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from squall import files
+from squall.core.threats import Linf
 from squall.data import digits
+from squall.evaluation.analyses.comparison import Comparison, compare
 from squall.evaluation.audit import audit
-from squall.evaluation.comparison import Comparison, compare
 from squall.reports.comparison import write_comparison
-from squall.threats import Linf
+from squall.runtime import files
 from squall.training.loop import train
 
 EPS = 0.15

@@ -8,7 +8,7 @@ from typing import ClassVar, Self, TypeVar, cast
 import torch
 from torch import Tensor
 
-from squall.checks import one_of
+from squall.core.validation import one_of
 
 Amount = TypeVar("Amount", bound=float | Tensor)
 

@@ -12,22 +12,22 @@ import torch
 from filelock import FileLock
 from torch import nn
 
-from squall import files
 from squall.attacks import Attack, Transfer
 from squall.data import ImageSet, Resize
 from squall.defenses.barrage import barrages_in
 from squall.defenses.ensemble import Ensemble
 from squall.evaluation import identity
+from squall.evaluation.analyses.gradients import GradientStatistics, gradient_statistics
+from squall.evaluation.analyses.sweeps import varied
 from squall.evaluation.audit import audit
-from squall.evaluation.gradients import GradientStatistics, gradient_statistics
 from squall.evaluation.result import Result
-from squall.evaluation.sweeps import varied
 from squall.experiments.parts import Model, Row, Scale, Setup, Training, TransferFrom
 from squall.experiments.splits import Splits
 from squall.models import open_model
 from squall.nets.pretrained import Classifier
 from squall.nets.surrogate import Surrogates
-from squall.seeding import seeded
+from squall.runtime import files
+from squall.runtime.seeding import seeded
 from squall.training.folder import read_history
 from squall.training.loop import train
 from squall.training.surrogates import train_surrogates

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from squall import files
 from squall.attacks import PGD
 from squall.attacks.loop import Reading
-from squall.checks import at_least
+from squall.core.threats import Threat, cosines, lengths
+from squall.core.validation import at_least
 from squall.data import Batches
-from squall.memory import batch_size
-from squall.seeding import derive, seeded
-from squall.threats import Threat, cosines, lengths
+from squall.runtime import files
+from squall.runtime.memory import batch_size
+from squall.runtime.seeding import derive, seeded
 
 
 @dataclass(frozen=True)

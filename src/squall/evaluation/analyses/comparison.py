@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
-from squall import stats
+from squall.core import stats
 from squall.evaluation.result import Result
 
 

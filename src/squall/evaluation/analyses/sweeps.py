@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import nn
 
-from squall import files
 from squall.attacks import FGSM, Attack
-from squall.borrowing import in_front
-from squall.checks import at_least, one_of
+from squall.core.threats import Threat, check_threat
+from squall.core.validation import at_least, one_of
 from squall.defenses.barrage import Barrage
 from squall.defenses.ensemble import Ensemble
 from squall.evaluation.audit import audit
 from squall.evaluation.result import Result
-from squall.threats import Threat, check_threat
+from squall.runtime import files
+from squall.runtime.calling import in_front
 
 SETTINGS = ("eps", "steps", "draws", "k", "members")
 

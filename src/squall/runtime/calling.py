@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
-from squall.memory import out_of_memory
-from squall.seeding import Generator, adopting, fingerprint, fresh_seed, preserved, seeded
+from squall.runtime.memory import out_of_memory
+from squall.runtime.seeding import Generator, adopting, fingerprint, fresh_seed, preserved, seeded
 
 Model = Callable[[Tensor], Tensor]
 

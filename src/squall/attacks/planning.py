@@ -13,11 +13,11 @@ from squall import losses
 from squall.attacks.gradients import Backprop
 from squall.attacks.loop import Reading
 from squall.attacks.task import Task
-from squall.borrowing import Model, caller, home
-from squall.execution import Plan, PooledNoise, has_fast_bfloat16, tuned
-from squall.memory import out_of_memory
-from squall.seeding import seeded
-from squall.threats import cosines
+from squall.core.threats import cosines
+from squall.runtime.calling import Model, caller, home
+from squall.runtime.fast import Plan, PooledNoise, has_fast_bfloat16, tuned
+from squall.runtime.memory import out_of_memory
+from squall.runtime.seeding import seeded
 
 CHECK_IMAGES = 4
 LEAST_COSINE = 0.9

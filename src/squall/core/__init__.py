@@ -1,0 +1,1 @@
+"""Threats, goals, statistics and argument checks: the pieces that never call a model."""

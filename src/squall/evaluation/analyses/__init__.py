@@ -1,0 +1,1 @@
+"""What is built from audits and attacks: sweeps, comparisons and gradient statistics."""

@@ -1,0 +1,1 @@
+"""Running a model: seeding, memory, processes, files, and fast execution."""
