@@ -17,7 +17,7 @@ import squall
 from squall.data import open_data
 from squall.models import open_model
 from squall.runtime.seeding import seeded
-from squall.training.feed import split
+from squall.training.loader import split
 from squall.training.recipe import parse_overrides
 
 

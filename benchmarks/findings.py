@@ -25,7 +25,7 @@ from squall.evaluation.analyses.comparison import gap
 from squall.experiments import bart
 from squall.experiments.cni import CONTROL, MAIN_ROWS, main_run
 from squall.experiments.parts import Scale
-from squall.experiments.runner import Lab
+from squall.experiments.runner import Runner
 from squall.experiments.running import PLOT, STORE, TABLE
 from squall.reports import plots
 from squall.reports.audit import retry_axes
@@ -138,14 +138,14 @@ def keep(runs: Path) -> None:
             )
 
 
-def small_lab(data: str, store: Path) -> Lab:
-    return Lab(data, Scale("small"), 0, store.resolve(), torch.device("cpu"), lambda doing: None)
+def small_lab(data: str, store: Path) -> Runner:
+    return Runner(data, Scale("small"), 0, store.resolve(), torch.device("cpu"), lambda doing: None)
 
 
 def keep_models(data: str, runs: Path) -> None:
-    lab = small_lab(data, runs / STORE)
-    for run in (*(main_run(lab.scale, label) for label in MAIN_ROWS), bart.tuned(lab.scale)):
-        keep_model(Path(lab.words(run)), run.name)
+    runner = small_lab(data, runs / STORE)
+    for run in (*(main_run(runner.scale, label) for label in MAIN_ROWS), bart.tuned(runner.scale)):
+        keep_model(Path(runner.words(run)), run.name)
 
 
 if __name__ == "__main__":

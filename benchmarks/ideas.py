@@ -22,8 +22,8 @@ from squall.data import ImageSet
 from squall.evaluation.analyses.comparison import gap
 from squall.experiments import cni
 from squall.runtime import files
-from squall.training.feed import split
 from squall.training.folder import read_history
+from squall.training.loader import split
 from squall.training.recipe import Recipe
 
 BASELINE = "Adversarial training"
@@ -50,22 +50,22 @@ def choose(trials: dict[str, squall.Result]) -> str:
 
 class Study:
     def __init__(self, data: str, store: Path) -> None:
-        self.lab = small_lab(data, store)
-        self.baseline = cni.main_run(self.lab.scale, BASELINE)
-        splits = self.lab.splits(self.baseline)
+        self.runner = small_lab(data, store)
+        self.baseline = cni.main_run(self.runner.scale, BASELINE)
+        splits = self.runner.splits(self.baseline)
         learned, held = split(len(splits.train), self.baseline.start.recipe.validation, None, seed=0)
         self.training, self.held_out = splits.train.subset(learned), splits.train.subset(held).sample(TRIAL_IMAGES)
         self.test = splits.test.sample(TEST_IMAGES)
 
     def recipe(self, idea: str, **changes: Any) -> Recipe:
         own = {key: value for key, value in IDEAS[idea].items() if key != "members"}
-        start = {"net": self.lab.words(self.baseline.start), "validation": 0}
+        start = {"net": self.runner.words(self.baseline.start), "validation": 0}
         return Recipe(**dict(self.baseline.recipe) | start | own | changes)
 
     def price(self, idea: str) -> float:
         """Processor seconds for one training image. It is kept, so that a run's length stays as it was."""
         recipe, ticks = self.recipe(idea, epochs=1), {}
-        with self.lab.folder("ideas", "price", recipe) as folder:
+        with self.runner.folder("ideas", "price", recipe) as folder:
             if not (folder / "price.json").exists():
                 squall.train(
                     None, self.training, recipe, limit=(WARM_STEPS + TIMED_STEPS) * recipe.batch_size, device="cpu",
@@ -78,10 +78,10 @@ class Study:
     def trained(self, idea: str, share: float) -> Path:
         """The run of `idea` that takes this share of the baseline's time."""
         if idea == BASELINE and share == 1:
-            return Path(self.lab.words(self.baseline))
+            return Path(self.runner.words(self.baseline))
         images = share * self.baseline.recipe.epochs * len(self.training) * self.price(BASELINE) / self.price(idea)
         recipe = self.recipe(idea, epochs=math.ceil(images / len(self.training)))
-        with self.lab.folder("ideas", "model", recipe, share) as folder:
+        with self.runner.folder("ideas", "model", recipe, share) as folder:
             if len(read_history(folder)) < recipe.epochs:
                 squall.train(None, self.training, recipe, limit=int(images / recipe.epochs), out=folder, device="cpu")
         return folder
@@ -89,7 +89,7 @@ class Study:
     def audited(self, idea: str, share: float, images: ImageSet, effort: str) -> squall.Result:
         run, members = self.trained(idea, share), IDEAS[idea].get("members")
         model = squall.Ensemble(squall.load(run), members).eval() if members else squall.load(run)
-        with self.lab.folder("ideas", "audit", run.name, members, images.fingerprint(), effort) as folder:
+        with self.runner.folder("ideas", "audit", run.name, members, images.fingerprint(), effort) as folder:
             return squall.audit(model, images, threat=THREAT, effort=effort, out=folder, about={"model": idea})
 
     def trial(self, idea: str) -> squall.Result:

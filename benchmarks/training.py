@@ -23,10 +23,10 @@ from torch import Tensor, nn
 import squall
 from squall.data import open_data
 from squall.nets.resnet import ConvNorm
-from squall.runtime.processes import Team, pick_device
+from squall.runtime.processes import ProcessGroup, pick_device
 from squall.runtime.seeding import seeded
-from squall.training.feed import augment, split
 from squall.training.job import prepare
+from squall.training.loader import augment, split
 from squall.training.optimizers import learning_rate, make_optimizer
 from squall.training.recipe import Recipe, read_recipe
 from squall.training.trainer import Trainer
@@ -117,7 +117,9 @@ def noise_cost(options: argparse.Namespace, recipe: Recipe, device: torch.device
     trainers = {}
     for noise in ("none", "weights"):
         variant = read_recipe(recipe, noise=noise)
-        trainers[noise] = Trainer(prepare(None, data, variant), variant, Team(device), 0, steps * recipe.batch_size)
+        trainers[noise] = Trainer(
+            prepare(None, data, variant), variant, ProcessGroup(device), 0, steps * recipe.batch_size
+        )
     seconds = {noise: [] for noise in trainers}
     for _ in range(1 + rounds):
         for noise, trainer in trainers.items():

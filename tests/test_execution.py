@@ -29,7 +29,7 @@ IMAGES = torch.rand(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
 def chosen(model, passes=10**5, **options):
     task = Task(model, IMAGES, torch.zeros(4, dtype=torch.long), Linf(0.03), random=False)
-    return planning.choose_twin(model, task, passes, **options)
+    return planning.choose_fast_copy(model, task, passes, **options)
 
 
 def test_folding_keeps_noisy_weights_exact_and_skips_the_norms(monkeypatch):

@@ -108,7 +108,7 @@ def test_a_run_brings_its_weights_resize_and_classes(tmp_path):
     from squall.models import checkpoints
 
     net, resize = registry.build("resnet20", classes=2, channels=1, width=4).eval(), Resize((8, 8), channels=1)
-    blueprint = checkpoints.Blueprint(
+    architecture = checkpoints.Architecture(
         net="resnet20",
         width=4,
         shape=(1, 8, 8),
@@ -119,7 +119,7 @@ def test_a_run_brings_its_weights_resize_and_classes(tmp_path):
         barrage=0,
         exclude=(),
     )
-    checkpoints.save(tmp_path, net.state_dict(), blueprint, {"classes": ["b", "a"], "resize": asdict(resize)})
+    checkpoints.save(tmp_path, net.state_dict(), architecture, {"classes": ["b", "a"], "resize": asdict(resize)})
     classifier, images = open_model(str(tmp_path)), torch.rand(2, 1, 8, 8)
     assert (classifier.resize, classifier.classes) == (resize, ["b", "a"])
     assert torch.equal(classifier.module(images), net(images))

@@ -15,7 +15,7 @@ def pick(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.gather(1, labels[:, None])[:, 0]
 
 
-def rivals(logits: Tensor, labels: Tensor) -> Tensor:
+def without_label(logits: Tensor, labels: Tensor) -> Tensor:
     """The logits with each image's label ruled out."""
     return logits.scatter(1, labels[:, None], -torch.inf)
 
@@ -31,12 +31,12 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
     """How far the best wrong class leads the label. Positive means a mistake."""
-    return rivals(logits, labels).amax(1) - pick(logits, labels)
+    return without_label(logits, labels).amax(1) - pick(logits, labels)
 
 
 def soft_margin(logits: Tensor, labels: Tensor) -> Tensor:
     """The log odds against the label. It has cross-entropy's direction, but its gradient never vanishes."""
-    return rivals(logits, labels).logsumexp(1) - pick(logits, labels)
+    return without_label(logits, labels).logsumexp(1) - pick(logits, labels)
 
 
 def dlr(logits: Tensor, labels: Tensor) -> Tensor:

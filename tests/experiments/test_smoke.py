@@ -11,7 +11,7 @@ from PIL import Image
 from squall.evaluation.result import Result
 from squall.experiments import EXPERIMENTS, reproduce
 from squall.experiments.parts import Scale
-from squall.experiments.runner import Lab
+from squall.experiments.runner import Runner
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,7 @@ def test_a_second_run_does_only_what_is_missing(table, parent):
 
 
 def test_a_piece_of_work_belongs_to_one_process_at_a_time(tmp_path):
-    first, second = (Lab("", Scale("smoke"), 0, tmp_path, torch.device("cpu"), print) for _ in range(2))
+    first, second = (Runner("", Scale("smoke"), 0, tmp_path, torch.device("cpu"), print) for _ in range(2))
 
     def enter(*causes):
         with second.folder("models", "run", *causes) as folder:

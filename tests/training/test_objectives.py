@@ -12,9 +12,9 @@ from torch import nn
 import squall
 from squall.attacks import PGD
 from squall.runtime.fast import Plan
-from squall.runtime.processes import Team
-from squall.training.feed import Batch
+from squall.runtime.processes import ProcessGroup
 from squall.training.learner import Learner
+from squall.training.loader import Batch
 from squall.training.objectives import OBJECTIVES
 from squall.training.recipe import read_recipe
 
@@ -33,7 +33,7 @@ def linear():
 
 def objective(name, model=None, **settings):
     recipe = read_recipe({"objective": name, "eps": EPS, "steps": 10} | settings)
-    return OBJECTIVES[name](recipe, Learner(model or linear(), recipe, Plan(), Team(torch.device("cpu"))), 3, 1)
+    return OBJECTIVES[name](recipe, Learner(model or linear(), recipe, Plan(), ProcessGroup(torch.device("cpu"))), 3, 1)
 
 
 def chance(margin):

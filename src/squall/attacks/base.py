@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from squall import losses
-from squall.attacks.planning import choose_twin
+from squall.attacks.planning import choose_fast_copy
 from squall.attacks.repair import with_surrogate
 from squall.attacks.task import Task
 from squall.core.threats import Threat, check_threat
 from squall.core.validation import as_images, as_labels, at_least, check_classes
-from squall.runtime.calling import Model, borrowed, caller, first_call, home, isolated, randomness
+from squall.runtime.calling import Model, checked, device_and_dtype, first_call, isolated, randomness, restoring
 from squall.runtime.seeding import seeded
 
 CHOICE_DRAWS = 16
@@ -69,12 +69,12 @@ class Attack(ABC):
     ) -> Iterator[Task]:
         """Check a user's arguments, and borrow their model for the block."""
         check_threat(threat)
-        with borrowed(model), nullcontext() if seed is None else seeded(seed, "attack"):
+        with restoring(model), nullcontext() if seed is None else seeded(seed, "attack"):
             images = as_images(images)
             labels = as_labels(labels, len(images))
             targets = None if targets is None else as_labels(targets, len(images), "targets")
-            device, dtype = home(model, images)
-            call = caller(model, dtype)
+            device, dtype = device_and_dtype(model, images)
+            call = checked(model, dtype)
             images = images.to(device, copy=True)
             # A single pass chooses nothing and draws nothing, so it need not know.
             kind = randomness(call, images[:2]) if self.passes > 1 else "fresh"
@@ -83,8 +83,8 @@ class Attack(ABC):
             aims = (labels if targets is None else targets).to(device, copy=True)
             task = Task(call, images, aims, threat, targeted=targets is not None, random=kind == "fresh")
             if kind != "frozen":
-                twin = choose_twin(model, task, len(images) * self.passes, exact=True)
-                task = replace(task, model=twin.build(model, images), slack=twin.slack)
+                fast = choose_fast_copy(model, task, len(images) * self.passes, exact=True)
+                task = replace(task, model=fast.build(model, images), tolerance=fast.tolerance)
             yield task
 
     @property
@@ -94,12 +94,12 @@ class Attack(ABC):
 
     def run(self, task: Task) -> Tensor:
         """The attack on a checked task."""
-        best = self.climb(self.led(task))
+        best = self.climb(self.with_surrogate_gradient(task))
         for _ in range(self.restarts - 1):
-            best = task.best([best, self.climb(self.led(task))], CHOICE_DRAWS)
+            best = task.best([best, self.climb(self.with_surrogate_gradient(task))], CHOICE_DRAWS)
         return best
 
-    def led(self, task: Task) -> Task:
+    def with_surrogate_gradient(self, task: Task) -> Task:
         """The task with the surrogate's gradient, where there is one."""
         return task if self.surrogate is None else replace(task, model=with_surrogate(task.model, self.surrogate))
 

@@ -16,7 +16,7 @@ from squall.attacks.rules import adam, from_tanh, to_tanh
 from squall.attacks.task import Task
 from squall.core.threats import Linf, per_image, unit
 from squall.core.validation import at_least, positive
-from squall.runtime.calling import borrowed, caller, home, randomness
+from squall.runtime.calling import checked, device_and_dtype, randomness, restoring
 from squall.runtime.memory import batch_size
 from squall.runtime.seeding import fresh_seed, replaying
 
@@ -38,7 +38,7 @@ def probe(
     """
     count = len(walk.point)
     slope, square = torch.zeros_like(walk.point), walk.point.new_zeros(count)
-    for group in torch.arange(pairs).split(max(1, (task.room or batch_size(walk.point)) // count)):
+    for group in torch.arange(pairs).split(max(1, (task.max_batch or batch_size(walk.point)) // count)):
         directions, labels = sample(len(group), *walk.point.shape, like=walk.point), walk.labels.repeat(len(group))
         paired = replaying(fresh_seed(), query)
         sides = [paired(place(side).flatten(0, 1), labels).loss.view(-1, count) for side in (directions, -directions)]
@@ -199,12 +199,12 @@ class Transfer(Attack):
         positive(smoothing=self.smoothing)
 
     def climb(self, task: Task) -> Tensor:
-        with borrowed(self.source):
-            device, dtype = home(self.source, task.images)
-            source = caller(lambda images: self.source(images.to(device)), dtype)
+        with restoring(self.source):
+            device, dtype = device_and_dtype(self.source, task.images)
+            source = checked(lambda images: self.source(images.to(device)), dtype)
             source = jittered(source, self.smoothing) if self.smoothing else source
             # Endless slack: an image that only just fools the source would fool nothing else.
             random = randomness(source, task.images[:2]) == "fresh"
             return Gust(self.steps, self.draws, loss=self.loss).climb(
-                replace(task, model=source, random=random, slack=torch.inf)
+                replace(task, model=source, random=random, tolerance=torch.inf)
             )

@@ -28,12 +28,12 @@ class Nearest:
         self.points = task.images.clone()
         self.distance = task.images.new_full((len(task.images),), torch.inf)
 
-    def fooled(self, walk: Walk, reading: Reading) -> Tensor:
-        return self.task.lead(reading.logits, walk.labels) > self.task.slack
+    def misclassified(self, walk: Walk, reading: Reading) -> Tensor:
+        return self.task.margin(reading.logits, walk.labels) > self.task.tolerance
 
     def __call__(self, walk: Walk, reading: Reading) -> None:
         distance = lengths(walk.point - walk.origin)
-        keep = self.fooled(walk, reading) & ((distance < self.distance[walk.index]) | self.task.random)
+        keep = self.misclassified(walk, reading) & ((distance < self.distance[walk.index]) | self.task.random)
         self.points[walk.index[keep]], self.distance[walk.index[keep]] = walk.point[keep], distance[keep]
 
     def verified(self) -> tuple[Tensor, Tensor]:
@@ -43,7 +43,7 @@ class Nearest:
         rows = self.distance.isfinite().nonzero()[:, 0]
         for _ in range(VERIFY_ROUNDS):
             if len(rows):
-                mistakes = (self.task.take(rows).leads([self.points[rows]], VERIFY_DRAWS)[0] > 0).sum(0)
+                mistakes = (self.task.take(rows).margins([self.points[rows]], VERIFY_DRAWS)[0] > 0).sum(0)
                 rows = rows[mistakes < VERIFY_DRAWS / 2 + VERIFY_DRAWS**0.5 / 2]
                 self.points[rows] = self.task.images[rows].lerp(self.points[rows], 1.1).clamp(0, 1)
         self.distance[rows] = torch.inf
@@ -67,7 +67,7 @@ class LeastDistance(Attack):
         """`nearest` for a checked task."""
         runs = []
         for _ in range(self.restarts):
-            record = Nearest(self.led(task))
+            record = Nearest(self.with_surrogate_gradient(task))
             self.search(record.task, record)
             runs.append(record.verified())
         distances = torch.stack([distance for _, distance in runs])
@@ -106,14 +106,14 @@ class DDN(LeastDistance):
 
     def search(self, task: Task, record: Nearest) -> None:
         def rule(walk: Walk, reading: Reading) -> Tensor:
-            change = torch.where(record.fooled(walk, reading), 1 - self.gamma, 1 + self.gamma)
+            change = torch.where(record.misclassified(walk, reading), 1 - self.gamma, 1 + self.gamma)
             radius = walk.memory["radius"] = (walk.memory["radius"] * change).clamp_max(walk.origin[0].numel() ** 0.5)
             size = 0.01 + 0.99 * cosine(walk.progress)
             return walk.origin + per_image(radius) * unit(walk.point - walk.origin + size * unit(reading.gradient))
 
         ascend(
             Backprop(task.model, task.aim(self.loss), self.draws), rule, ANYWHERE, task.images, task.labels,
-            steps=self.steps, start=task.images, watchers=(*task.watchers, record),
+            steps=self.steps, start=task.images, callbacks=(*task.callbacks, record),
             memory={"radius": torch.ones_like(record.distance)},
         )  # fmt: skip
 
@@ -153,13 +153,13 @@ class CW(LeastDistance):
         wins, checked = torch.zeros_like(weight), torch.full_like(weight, torch.inf)
 
         def rule(walk: Walk, reading: Reading) -> Tensor:
-            pull = per_image(weight[walk.index] * ~record.fooled(walk, reading)) * reading.gradient
+            pull = per_image(weight[walk.index] * ~record.misclassified(walk, reading)) * reading.gradient
             slope = (pull - 2 * (walk.point - walk.origin)) * 2 * walk.point * (1 - walk.point)
             walk.memory["tanh"] = walk.memory["tanh"] + self.step_size * adam(walk, slope)
             return from_tanh(walk.memory["tanh"])
 
         def stalled(walk: Walk, reading: Reading) -> Tensor | None:
-            wins[walk.index] += record.fooled(walk, reading)
+            wins[walk.index] += record.misclassified(walk, reading)
             if task.random or walk.step % max(self.steps // 10, 20):
                 return None
             cost = lengths(walk.point - walk.origin).square() + weight[walk.index] * (-reading.loss).clamp_min(0)
@@ -170,7 +170,7 @@ class CW(LeastDistance):
         values = to_tanh(task.images)
         ascend(
             Backprop(task.model, task.aim(self.loss), self.draws), rule, ANYWHERE, task.images, task.labels,
-            steps=self.steps, start=from_tanh(values), watchers=(*task.watchers, record, stalled),
+            steps=self.steps, start=from_tanh(values), callbacks=(*task.callbacks, record, stalled),
             memory={"tanh": values},
         )  # fmt: skip
         # A random model errs now and then at any distance, so there it takes half of the steps to count.

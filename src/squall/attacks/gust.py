@@ -9,12 +9,12 @@ from squall import losses
 from squall.attacks.base import Attack
 from squall.attacks.gradients import Backprop
 from squall.attacks.rules import Momentum
-from squall.attacks.task import Task, merit, select
+from squall.attacks.task import Task, select, success_odds
 from squall.core.validation import positive
 
 FIRST_STEPS = 10
 LOOK_DRAWS = 4
-MOST_RIVALS = 9
+MOST_TARGET_CLASSES = 9
 # An image is settled when its lead is this many deviations from zero.
 SURE = 3
 LOW_COHERENCE = 0.3
@@ -39,12 +39,12 @@ class Gust(Attack):
         positive(coherence=self.coherence)
 
     def climb(self, task: Task) -> Tensor:
-        campaign = Campaign(task, self)
-        campaign.spend(self.steps)
-        return campaign.points
+        run = GustRun(task, self)
+        run.spend(self.steps)
+        return run.points
 
 
-class Campaign:
+class GustRun:
     """A Gust under way. `spend` may be called again to go further.
 
     points: the best images so far. earlier: the same before the last round. steps: what each image has had.
@@ -57,12 +57,12 @@ class Campaign:
         self.velocity = torch.zeros_like(task.images)
         answers = task.answers(task.images, LOOK_DRAWS).nan_to_num(0.0, 0.0, 0.0)
         self.clean_logits = answers.mean(0)
-        leads = torch.stack([task.lead(logits) for logits in answers])
-        self.lead, self.spread = self.summary(leads)
-        self.resisting = float((leads <= 0).float().mean())
-        self.clean_lead = self.lead.clone()
-        self.hope = torch.full_like(self.lead, torch.inf)  # how much more lead further rounds might find
-        self.steps = torch.zeros_like(self.lead)
+        margins = torch.stack([task.margin(logits) for logits in answers])
+        self.margin, self.spread = self.summary(margins)
+        self.resisting = float((margins <= 0).float().mean())
+        self.clean_margin = self.margin.clone()
+        self.headroom = torch.full_like(self.margin, torch.inf)  # how much more lead further rounds might find
+        self.steps = torch.zeros_like(self.margin)
         self.length = self.rounds = 0
         # A soft maximum over the rivals lets the easiest emerge before the attack commits to one.
         self.temperature = max(float(self.noise.median()), 0.1 * float(answers.std(2).median()), 1e-20)
@@ -75,8 +75,8 @@ class Campaign:
     @property
     def open(self) -> Tensor:
         """The rows of the images that are neither surely fallen nor out of reach."""
-        doubt = SURE * self.noise + self.task.slack
-        return ((self.lead <= doubt) & (self.lead + self.hope + doubt >= 0)).nonzero()[:, 0]
+        doubt = SURE * self.noise + self.task.tolerance
+        return ((self.margin <= doubt) & (self.margin + self.headroom + doubt >= 0)).nonzero()[:, 0]
 
     def spend(self, steps: int) -> None:
         """Take about `steps` more steps an image, or fewer if all are settled first."""
@@ -85,9 +85,10 @@ class Campaign:
             self.length = min(steps, max(FIRST_STEPS, steps // 25, min(int(1 / self.gust.coherence), steps // 3)))
             # A few draws cannot show that a random model always errs, so there every image gets this round.
             self.refine(
-                torch.arange(len(self.lead), device=self.lead.device) if self.task.random else self.open, self.length
+                torch.arange(len(self.margin), device=self.margin.device) if self.task.random else self.open,
+                self.length,
             )
-            self.try_rivals(goal * (0.2 if self.task.random else 0.6))
+            self.try_target_classes(goal * (0.2 if self.task.random else 0.6))
         while len(rows := self.open):
             affordable = int(goal - float(self.steps.sum())) // len(rows)
             if affordable < max(self.length // 2, 1) or self.length > 4 * steps:
@@ -114,10 +115,10 @@ class Campaign:
         self.steps[rows] += steps
         if task.random:
             self.velocity[rows] = memory["velocity"]
-        lead, self.spread[rows] = self.summary(task.leads([self.points[rows]], LOOK_DRAWS + steps // 32)[0])
-        gain, total = (lead - self.lead[rows]).clamp_min(0), (lead - self.clean_lead[rows]).clamp_min(0)
-        self.hope[rows] = 2 * gain.clamp_min(gain.median()) + 0.2 * total
-        self.lead[rows] = lead
+        margin, self.spread[rows] = self.summary(task.margins([self.points[rows]], LOOK_DRAWS + steps // 32)[0])
+        gain, total = (margin - self.margin[rows]).clamp_min(0), (margin - self.clean_margin[rows]).clamp_min(0)
+        self.headroom[rows] = 2 * gain.clamp_min(gain.median()) + 0.2 * total
+        self.margin[rows] = margin
 
     def momentum(self, decay: float) -> Momentum:
         return Momentum(decay, compress=self.gust.coherence < LOW_COHERENCE)
@@ -125,42 +126,42 @@ class Campaign:
     def loss(self, rows: Tensor) -> losses.Loss:
         if self.gust.loss is not losses.margin:
             return self.task.aim(self.gust.loss)
-        warmth = self.temperature
-        lead = self.task.aim(lambda logits, labels: warmth * losses.soft_margin(logits / warmth, labels))
+        temperature = self.temperature
+        margin = self.task.aim(lambda logits, labels: temperature * losses.soft_margin(logits / temperature, labels))
         if not self.rounds or not self.task.random:
-            return lead
+            return margin
         # Only draws near the boundary can change sides, so they count most.
-        width = torch.maximum(self.noise[rows], self.lead[rows].abs() / 2).clamp_min(1e-20)
-        return lambda logits, labels: 4 * width * torch.sigmoid(lead(logits, labels) / width)
+        width = torch.maximum(self.noise[rows], self.margin[rows].abs() / 2).clamp_min(1e-20)
+        return lambda logits, labels: 4 * width * torch.sigmoid(margin(logits, labels) / width)
 
-    def try_rivals(self, budget: float) -> None:
+    def try_target_classes(self, budget: float) -> None:
         """Aim at each likely wrong class in turn, since the nearest at the start is not always the easiest to reach."""
         if self.task.targeted or self.gust.loss is not losses.margin:
             return
-        count = min(MOST_RIVALS, self.clean_logits.shape[1] - 1)
-        for rivals in losses.rivals(self.clean_logits, self.task.labels).topk(count).indices.T:
+        count = min(MOST_TARGET_CLASSES, self.clean_logits.shape[1] - 1)
+        for classes in losses.without_label(self.clean_logits, self.task.labels).topk(count).indices.T:
             rows = self.open
-            rows = rows[self.lead[rows] < self.noise[rows]]
+            rows = rows[self.margin[rows] < self.noise[rows]]
             budget -= len(rows) * self.length
             if budget < 0 or not len(rows):
                 return
-            self.challenge(rows, rivals[rows])
+            self.try_targets(rows, classes[rows])
 
-    def challenge(self, rows: Tensor, rivals: Tensor) -> None:
-        """A short climb toward `rivals`, kept for the images where it does better."""
-        task = replace(self.task.take(rows), observer=None)  # a trial is not the attack's progress
-        source = Backprop(task.model, lambda logits, labels: losses.pick(logits, rivals) - losses.pick(logits, labels))
+    def try_targets(self, rows: Tensor, classes: Tensor) -> None:
+        """A short climb toward these target `classes`, kept for the images where it does better."""
+        task = replace(self.task.take(rows), on_reading=None)  # a trial is not the attack's progress
+        source = Backprop(task.model, lambda logits, labels: losses.pick(logits, classes) - losses.pick(logits, labels))
         memory: dict[str, Tensor] = {}
         rule = self.momentum(0.8 if task.random else 0.6)
         candidates = self.points[rows], task.ascend(source, rule, self.length, task.images, memory=memory)
-        leads = task.leads(candidates, LOOK_DRAWS)
-        merits = merit(leads)
-        self.points[rows] = select(candidates, merits)
-        self.velocity[rows] = select((self.velocity[rows], memory["velocity"]), merits)
-        self.lead[rows] = select(tuple(leads.mean(1)), merits)
+        margins = task.margins(candidates, LOOK_DRAWS)
+        odds = success_odds(margins)
+        self.points[rows] = select(candidates, odds)
+        self.velocity[rows] = select((self.velocity[rows], memory["velocity"]), odds)
+        self.margin[rows] = select(tuple(margins.mean(1)), odds)
         self.steps[rows] += self.length
 
     @staticmethod
-    def summary(leads: Tensor) -> tuple[Tensor, Tensor]:
+    def summary(margins: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and deviation over draws of leads `(draws, N)`."""
-        return leads.mean(0), leads.std(0, correction=min(1, len(leads) - 1))
+        return margins.mean(0), margins.std(0, correction=min(1, len(margins) - 1))

@@ -47,18 +47,18 @@ class Walk:
         )
 
 
-Source = Callable[[Tensor, Tensor], Reading]
+GradientSource = Callable[[Tensor, Tensor], Reading]
 """From points and labels to a reading."""
 
 Rule = Callable[[Walk, Reading], Tensor]
 """The next points, before projection."""
 
-Watcher = Callable[[Walk, Reading], Tensor | None]
+Callback = Callable[[Walk, Reading], Tensor | None]
 """Sees every reading, and may return a mask of the images that need no further step."""
 
 
 def ascend(
-    source: Source,
+    source: GradientSource,
     rule: Rule,
     threat: Threat,
     images: Tensor,
@@ -66,7 +66,7 @@ def ascend(
     *,
     steps: int,
     start: Tensor | None = None,
-    watchers: tuple[Watcher, ...] = (),
+    callbacks: tuple[Callback, ...] = (),
     memory: dict[str, Tensor] | None = None,
 ) -> Tensor:
     """Climb the source's loss from `start` (by default a random point) and return each image's last point.
@@ -81,8 +81,8 @@ def ascend(
     for step in range(steps):
         walk.step = step
         reading = source(walk.point, walk.labels)
-        for watcher in watchers:
-            settled = watcher(walk, reading)
+        for callback in callbacks:
+            settled = callback(walk, reading)
             if settled is not None and settled.any():
                 final[walk.index[settled]] = walk.point[settled]
                 if settled.all():

@@ -14,7 +14,7 @@ from squall.attacks.gradients import Backprop
 from squall.attacks.loop import Reading
 from squall.attacks.task import Task
 from squall.core.threats import cosines
-from squall.runtime.calling import Model, caller, home
+from squall.runtime.calling import Model, checked, device_and_dtype
 from squall.runtime.fast import Plan, PooledNoise, has_fast_bfloat16, tuned
 from squall.runtime.memory import out_of_memory
 from squall.runtime.seeding import seeded
@@ -31,21 +31,21 @@ COMPILE_WORK = {"cuda": 1e16}
 
 
 @dataclass(frozen=True)
-class Twin:
+class FastCopy:
     """A checked plan, and the margin by which an image must fall under it to be sure to fall in the model itself."""
 
     plan: Plan = field(default_factory=Plan)
     pooled: bool = False
-    slack: float = 0.0
+    tolerance: float = 0.0
 
     def build(self, model: nn.Module, images: Tensor) -> Model:
-        dtype = home(model, images)[1]
+        dtype = device_and_dtype(model, images)[1]
         with seeded(0):
             fast = tuned(model, self.plan, images[:2].to(dtype, copy=True), PooledNoise() if self.pooled else None)
-        return caller(fast, dtype)
+        return checked(fast, dtype)
 
 
-class Survey(TorchFunctionMode):
+class OpCounter(TorchFunctionMode):
     """Counts the multiply-adds of a call, and notes whether it convolves or draws noise that can be pooled."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Survey(TorchFunctionMode):
         return out
 
 
-def choose_twin(
+def choose_fast_copy(
     model: nn.Module,
     task: Task,
     passes: int,
@@ -69,42 +69,42 @@ def choose_twin(
     exact: bool = False,
     view: Callable[[Model], Model] = lambda m: m,
     compilable: bool = False,
-) -> Twin:
+) -> FastCopy:
     """The first of the promising twins that agrees with the model on a few of the task's images.
 
     passes: the size of the whole job. exact: keep the model's precision and its own draws.
     view: the gradient repair that the attack will put around the twin. compilable: there will be none.
     """
     if passes < LEAST_PASSES:
-        return Twin()
+        return FastCopy()
     task = task.take(torch.arange(min(CHECK_IMAGES, len(task.images)), device=task.images.device))
 
-    def read(twin: Twin) -> Reading:
-        source = Backprop(view(twin.build(model, task.images)), losses.soft_margin)
+    def read(fast: FastCopy) -> Reading:
+        source = Backprop(view(fast.build(model, task.images)), losses.soft_margin)
         with seeded(0):
             return source(task.images, task.labels)
 
-    for twin in promising(model, task, passes if compilable else 0, exact):
+    for fast in promising(model, task, passes if compilable else 0, exact):
         try:
-            truth, reading = read(Twin(pooled=twin.pooled)), read(twin)
+            truth, reading = read(FastCopy(pooled=fast.pooled)), read(fast)
         except Exception as failure:  # A stranger's model may fail in any way under another layout or precision.
             if out_of_memory(failure):
                 raise
             continue
         error = float((reading.logits - truth.logits).abs().max())
-        close = error <= (0.25 if twin.plan.bfloat16 else 1e-3) * float(truth.logits.std(1).mean())
+        close = error <= (0.25 if fast.plan.bfloat16 else 1e-3) * float(truth.logits.std(1).mean())
         flat = ~(reading.gradient.flatten(1).any(1) | truth.gradient.flatten(1).any(1))
         if close and (cosines(reading.gradient, truth.gradient) + flat).mean() >= LEAST_COSINE:
-            return replace(twin, slack=3 * error)
-    return Twin()
+            return replace(fast, tolerance=3 * error)
+    return FastCopy()
 
 
-def promising(model: nn.Module, task: Task, passes: int, exact: bool) -> Iterator[Twin]:
+def promising(model: nn.Module, task: Task, passes: int, exact: bool) -> Iterator[FastCopy]:
     """The twins that should pay on this hardware for a job of this size, fastest first."""
-    with seeded(0), torch.no_grad(), Survey() as survey:
+    with seeded(0), torch.no_grad(), OpCounter() as survey:
         task.model(task.images)
     work = survey.work / len(task.images)
-    device, dtype = home(model, task.images)
+    device, dtype = device_and_dtype(model, task.images)
     if work < LEAST_WORK or dtype != torch.float32:
         return
     pooled = survey.poolable and device.type == "cpu" and not exact
@@ -113,7 +113,7 @@ def promising(model: nn.Module, task: Task, passes: int, exact: bool) -> Iterato
     best = Plan(bfloat16=low, channels_last=layout, fold=survey.convolves)
     # Compiled code draws other noise than eager code, so only a model without any can be checked.
     if not task.random and work * passes > COMPILE_WORK.get(device.type, torch.inf):
-        yield Twin(replace(best, compile=True))
+        yield FastCopy(replace(best, compile=True))
     plans = [best, replace(best, fold=False), replace(best, channels_last=False), replace(best, bfloat16=False)]
     for plan in dict.fromkeys([*plans, Plan(fold=best.fold), Plan()]):
-        yield Twin(plan, pooled)
+        yield FastCopy(plan, pooled)

@@ -44,12 +44,12 @@ class StraightThrough(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         # Integer and boolean tensors cannot carry a gradient, so each has a float twin that does.
-        self.twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self.floats: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
         first = args[0] if args else None
-        if not isinstance(first, Tensor) or not (first.requires_grad or id(first) in self.twins):
+        if not isinstance(first, Tensor) or not (first.requires_grad or id(first) in self.floats):
             return func(*args, **kwargs)
         if name in ROUNDINGS and func.__name__ == f"{name}_":
             func(first.data, *args[1:], **kwargs)
@@ -60,17 +60,17 @@ class StraightThrough(TorchFunctionMode):
             return out
         if out.is_floating_point():
             return through(out, smooth.to(out.dtype))
-        self.twins[id(out)] = out, through(out.float(), smooth)
+        self.floats[id(out)] = out, through(out.float(), smooth)
         return out
 
     def smooth(self, func: Any, name: str, args: Any, kwargs: Any, out: Tensor) -> Tensor | None:
         """What stands in for `out` in the backward pass, if anything must."""
         first = args[0]
-        if id(first) in self.twins:
-            twin = self.twins[id(first)][1]
+        if id(first) in self.floats:
+            as_float = self.floats[id(first)][1]
             if name in CASTS | ROUNDINGS | {"and", "rshift", "lshift", "float", "half", "double"}:
-                return twin
-            return func(twin, *args[1:], **kwargs) if name not in {"where", "invert", "or"} else None
+                return as_float
+            return func(as_float, *args[1:], **kwargs) if name not in {"where", "invert", "or"} else None
         if name in ROUNDINGS or kwargs.get("rounding_mode") or (name in CASTS and not out.is_floating_point()):
             return first / args[1] if "div" in name else first
         if name in COMPARISONS:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from squall import losses
-from squall.attacks.loop import Reading, Rule, Source, Walk, Watcher, ascend
+from squall.attacks.loop import Callback, GradientSource, Reading, Rule, Walk, ascend
 from squall.core.threats import Threat, per_image
 from squall.runtime.calling import Model
 from squall.runtime.seeding import fresh_seed, replaying
@@ -29,9 +29,9 @@ class Task:
     threat: Threat
     targeted: bool = False
     random: bool = True
-    slack: float = 0.0
-    room: int | None = None
-    observer: Callable[[Tensor, Reading], None] | None = None
+    tolerance: float = 0.0
+    max_batch: int | None = None
+    on_reading: Callable[[Tensor, Reading], None] | None = None
     index: Tensor | None = None
 
     @property
@@ -40,9 +40,9 @@ class Task:
         return torch.arange(len(self.images), device=self.images.device) if self.index is None else self.index
 
     @property
-    def watchers(self) -> tuple[Watcher, ...]:
-        observer, rows = self.observer, self.rows
-        return () if observer is None else (lambda walk, reading: observer(rows[walk.index], reading),)
+    def callbacks(self) -> tuple[Callback, ...]:
+        on_reading, rows = self.on_reading, self.rows
+        return () if on_reading is None else (lambda walk, reading: on_reading(rows[walk.index], reading),)
 
     def take(self, rows: Tensor) -> "Task":
         threat, index = self.threat.take(rows), self.rows[rows]
@@ -51,7 +51,7 @@ class Task:
     def aim(self, loss: losses.Loss) -> losses.Loss:
         return losses.toward(loss) if self.targeted else loss
 
-    def lead(self, logits: Tensor, labels: Tensor | None = None) -> Tensor:
+    def margin(self, logits: Tensor, labels: Tensor | None = None) -> Tensor:
         """How far the attacker is ahead, `(N,)`. Positive means success."""
         return self.aim(losses.margin)(logits, self.labels if labels is None else labels)
 
@@ -65,20 +65,20 @@ class Task:
         answers = replaying(fresh_seed(), self.answers)
         return (answers(points, draws) for points in candidates)
 
-    def leads(self, candidates: Sequence[Tensor], draws: int) -> Tensor:
+    def margins(self, candidates: Sequence[Tensor], draws: int) -> Tensor:
         """Leads `(candidates, draws, N)`, on paired draws."""
-        leads = [torch.stack(list(map(self.lead, answers))) for answers in self.paired(candidates, draws)]
-        return torch.stack(leads).nan_to_num(1e9, 1e9, -1e9)  # an answer that is not finite counts as a mistake
+        margins = [torch.stack(list(map(self.margin, answers))) for answers in self.paired(candidates, draws)]
+        return torch.stack(margins).nan_to_num(1e9, 1e9, -1e9)  # an answer that is not finite counts as a mistake
 
     def best(self, candidates: Sequence[Tensor], draws: int) -> Tensor:
         """For each image, the candidate most likely to succeed; the earliest of equals."""
         if len(candidates) == 1:
             return candidates[0]
-        return select(candidates, merit(self.leads(candidates, draws)))
+        return select(candidates, success_odds(self.margins(candidates, draws)))
 
     def ascend(
         self,
-        source: Source,
+        source: GradientSource,
         rule: Rule,
         steps: int,
         start: Tensor | None = None,
@@ -91,48 +91,48 @@ class Task:
 
         Any other gets the best points seen and, with `stop`, spends no more passes on an image that has fallen.
         """
-        record = Record(self, stop)
+        record = BestSoFar(self, stop)
         keep_best &= not self.random
-        watchers: tuple[Watcher, ...] = (*self.watchers, record) if keep_best else self.watchers
+        callbacks: tuple[Callback, ...] = (*self.callbacks, record) if keep_best else self.callbacks
         last = ascend(
             source, rule, self.threat, self.images, self.labels,
-            steps=steps, start=start, watchers=watchers, memory=memory,
+            steps=steps, start=start, callbacks=callbacks, memory=memory,
         )  # fmt: skip
         if not keep_best:
             return last
-        return torch.where(per_image(self.lead(self.answers(last, 1)[0]) > record.lead), last, record.points)
+        return torch.where(per_image(self.margin(self.answers(last, 1)[0]) > record.margin), last, record.points)
 
 
-class Record:
+class BestSoFar:
     """Watches a model that is not random, and keeps each image's best point."""
 
     def __init__(self, task: Task, stop: bool) -> None:
         self.task, self.stop = task, stop
         self.points = task.images.clone()
-        self.lead = task.images.new_full((len(task.images),), -torch.inf)
+        self.margin = task.images.new_full((len(task.images),), -torch.inf)
 
     def __call__(self, walk: Walk, reading: Reading) -> Tensor | None:
-        lead = self.task.lead(reading.logits, walk.labels).to(self.lead.dtype).nan_to_num(torch.inf)
-        better = lead >= self.lead[walk.index]
-        self.lead[walk.index[better]] = lead[better]
+        margin = self.task.margin(reading.logits, walk.labels).to(self.margin.dtype).nan_to_num(torch.inf)
+        better = margin >= self.margin[walk.index]
+        self.margin[walk.index[better]] = margin[better]
         self.points[walk.index[better]] = walk.point[better]
-        return lead > self.task.slack if self.stop else None
+        return margin > self.task.tolerance if self.stop else None
 
 
-def softened(leads: Tensor) -> Tensor:
+def softened(margins: Tensor) -> Tensor:
     """Leads `(candidates, draws, N)` in units that make their sigmoid a smooth stand-in for success."""
-    spread = leads.std(1).mean(0) if leads.shape[1] > 1 else torch.zeros_like(leads[0, 0])
-    return leads / (spread / 2).clamp_min(1e-6 * leads.abs().amax((0, 1)) + 1e-30)
+    spread = margins.std(1).mean(0) if margins.shape[1] > 1 else torch.zeros_like(margins[0, 0])
+    return margins / (spread / 2).clamp_min(1e-6 * margins.abs().amax((0, 1)) + 1e-30)
 
 
-def merit(leads: Tensor) -> Tensor:
+def success_odds(margins: Tensor) -> Tensor:
     """The smoothed log odds of success, `(candidates, N)`. They still rank candidates that always or never succeed."""
-    if leads.shape[1] == 1:
-        return leads[:, 0]
-    scaled = softened(leads)
+    if margins.shape[1] == 1:
+        return margins[:, 0]
+    scaled = softened(margins)
     return torch.nn.functional.logsigmoid(scaled).logsumexp(1) - torch.nn.functional.logsigmoid(-scaled).logsumexp(1)
 
 
-def select(candidates: Sequence[Tensor], merits: Tensor) -> Tensor:
+def select(candidates: Sequence[Tensor], odds: Tensor) -> Tensor:
     """Each image from the candidate with the greatest merit."""
-    return torch.stack(list(candidates))[merits.argmax(0), torch.arange(merits.shape[1], device=merits.device)]
+    return torch.stack(list(candidates))[odds.argmax(0), torch.arange(odds.shape[1], device=odds.device)]

@@ -71,14 +71,14 @@ def audit(
         raise ValueError(f"--fail-under {fail_under} is not an accuracy in [0, 1]; did you mean {floor / 100:g}?")
 
     import squall
-    from squall.runtime.processes import assemble
+    from squall.runtime.processes import process_group
 
-    with assemble(device) as team, display.progress_bar("Auditing", team.leads) as progress:
-        arguments = audit_arguments(context, team.device)
+    with process_group(device) as group, display.progress_bar("Auditing", group.is_main) as progress:
+        arguments = audit_arguments(context, group.device)
         result = squall.audit(
-            **arguments, repair=not no_repair, png=png, batch_size=batch_size, progress=progress, team=team
+            **arguments, repair=not no_repair, png=png, batch_size=batch_size, progress=progress, group=group
         )
-    if not team.leads:
+    if not group.is_main:
         return
     if as_json:
         print(json.dumps(result.to_json(), indent=1))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-ROUNDING_DUST = 1e-3
+RANGE_TOLERANCE = 1e-3
 
 
 def at_least(least: int, **values: object) -> None:
@@ -48,7 +48,7 @@ def as_images(images: Any) -> Tensor:
         raise ValueError(f"images have type {images.dtype}; give floats in [0, 1] or uint8")
     images = images.to(torch.promote_types(images.dtype, torch.float32))
     low, high = (float(end) for end in images.aminmax())
-    if not -ROUNDING_DUST <= low <= high <= 1 + ROUNDING_DUST:
+    if not -RANGE_TOLERANCE <= low <= high <= 1 + RANGE_TOLERANCE:
         cure = "divide them by 255" if low >= 0 else "move the normalisation inside the model"
         cure = cure if np.isfinite([low, high]).all() else "remove the NaN or infinite pixels"
         raise ValueError(f"images range from {low:.3g} to {high:.3g}, outside [0, 1]; {cure}")

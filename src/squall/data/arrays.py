@@ -21,7 +21,7 @@ BLOCK_VALUES = 1 << 22
 
 @dataclass(frozen=True)
 class Array:
-    """A store over `(N, C, H, W)` pixels."""
+    """Reads `(N, C, H, W)` pixels."""
 
     images: np.ndarray
     checksum: int
@@ -66,11 +66,11 @@ def _listing(archive: zipfile.ZipFile, split: str) -> Listing:
             raise ValueError(f"`{key}` in {path} has shape {values.shape}; give one class for each of the images")
         return (values.astype(str) if values.dtype.kind == "S" else values).ravel().tolist()
 
-    store = Array(images, archive.getinfo(f"{image_key}.npy").CRC, _fits_eight_bits(images))
+    reader = Array(images, archive.getinfo(f"{image_key}.npy").CRC, _fits_eight_bits(images))
     classes = _mapped(archive, "classes").astype(str).ravel().tolist() if "classes" in keys else None
     names = [f"row {row}" for row in range(len(images))]
     return Listing(
-        store, names, column(label_key), column(target_key) if target_key else None, classes, store.eight_bit
+        reader, names, column(label_key), column(target_key) if target_key else None, classes, reader.eight_bit
     )
 
 

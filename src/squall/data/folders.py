@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from squall.data.listing import SPLIT_NAMES, Files, Listing, choose_split, is_litter
+from squall.data.listing import SPLIT_NAMES, Files, Listing, choose_split, is_system_file
 
 # HEIC and JPEG XL are listed so that, without a Pillow plugin, they are refused by name and not passed over.
 IMAGE_SUFFIXES = (
@@ -37,7 +37,7 @@ def read_folders(root: Path, split: str) -> Listing:
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        return sorted((entry for entry in entries if not is_litter(entry.name)), key=lambda entry: entry.name)
+        return sorted((entry for entry in entries if not is_system_file(entry.name)), key=lambda entry: entry.name)
 
 
 def _folders(folder: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from squall.data.pixels import Stored
 
 @dataclass(frozen=True)
 class HubRows:
-    """A store over the Arrow files that `datasets` keeps mapped from its cache."""
+    """Reads the Arrow files that `datasets` keeps mapped from its cache."""
 
     dataset: Any
     column: str

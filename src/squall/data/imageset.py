@@ -103,7 +103,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 
     def fingerprint(self) -> str:
         """A digest of the choice of images, their labels, the resize, and the files' sizes and dates or checksums."""
-        stamp = self._decoder.listing.store.stamp(np.sort(self._rows).tolist())
+        stamp = self._decoder.listing.reader.stamp(np.sort(self._rows).tolist())
         targets = None if self.targets is None else self.targets.tolist()
         described = repr((self.names, self.labels.tolist(), targets, self.resize, stamp))
         return hashlib.sha256(described.encode()).hexdigest()[:16]
@@ -127,7 +127,7 @@ class _Decoder:
         if self.resize and self.resize.channels:
             return self.resize.channels
         names = self.listing.names
-        found = map(channels_of, self.listing.store.fetch(range(len(names))), names)
+        found = map(channels_of, self.listing.reader.fetch(range(len(names))), names)
         return 3 if 3 in found else 1  # This stops at the first coloured image.
 
     @cached_property
@@ -149,7 +149,7 @@ class _Decoder:
 
     def _decode(self, rows: list[int]) -> Iterator[np.ndarray]:
         one = partial(decode, resize=self.resize, channels=self.channels)
-        stored, names = iter(self.listing.store.fetch(rows)), (self.listing.names[row] for row in rows)
+        stored, names = iter(self.listing.reader.fetch(rows)), (self.listing.names[row] for row in rows)
         threads = min(torch.get_num_threads(), len(rows))
         # Pillow frees the interpreter only while it decodes and resizes, which for small images is over at once.
         if threads <= 1 or self.shape[1] * self.shape[2] < THREADED_PIXELS:

@@ -16,7 +16,7 @@ TARGET_COLUMNS = ("target", "targets", "targetclass", "targetlabel")
 Label = int | str
 
 
-class Store(Protocol):
+class ImageReader(Protocol):
     """Random access to images that have not been decoded."""
 
     def fetch(self, rows: Sequence[int]) -> Iterable[Stored]:
@@ -34,7 +34,7 @@ class Listing:
     eight_bit: False for floats that lie between the 256 levels of uint8.
     """
 
-    store: Store
+    reader: ImageReader
     names: Sequence[str]
     labels: Sequence[Label]
     targets: Sequence[Label] | None = None
@@ -44,7 +44,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class Files:
-    """A store with a file for each image."""
+    """Reads a file for each image."""
 
     root: Path
     paths: Sequence[str]
@@ -63,7 +63,7 @@ def stamp_files(paths: Iterable[Path]) -> list[tuple[int, int]]:
         raise ValueError(f"{error.filename} cannot be read ({error.strerror}); restore it") from None
 
 
-def is_litter(name: str) -> bool:
+def is_system_file(name: str) -> bool:
     """Whether a file or folder is one that systems and tools leave behind."""
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 

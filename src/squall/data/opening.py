@@ -8,7 +8,7 @@ from squall.data.arrays import read_npz
 from squall.data.folders import read_folders
 from squall.data.imageset import ImageSet
 from squall.data.labels import CLASSES_FILE, number_labels
-from squall.data.listing import SPLIT_NAMES, SPLITS, Listing, choose_split, is_litter
+from squall.data.listing import SPLIT_NAMES, SPLITS, Listing, choose_split, is_system_file
 from squall.data.resize import Resize
 from squall.data.sheets import read_sheet, read_text
 
@@ -68,7 +68,7 @@ def _read_file(path: Path, split: str) -> Listing:
 def _read_folder(folder: Path, split: str) -> Listing:
     from squall.data.parquet import parquet_files, read_parquet
 
-    sheets = {file.stem.lower(): file for file in folder.glob("*.[ct]sv") if not is_litter(file.name)}
+    sheets = {file.stem.lower(): file for file in folder.glob("*.[ct]sv") if not is_system_file(file.name)}
     if parts := sheets.keys() & SPLIT_NAMES:
         return read_sheet(sheets[choose_split(parts, split, folder) or ""], split)
     if "labels" in sheets:

@@ -17,11 +17,11 @@ import pyarrow.parquet as pq
 from squall.data.listing import (
     LABEL_COLUMNS,
     TARGET_COLUMNS,
+    ImageReader,
     Listing,
-    Store,
     choose_split,
     find_column,
-    is_litter,
+    is_system_file,
     split_in,
     stamp_files,
 )
@@ -60,10 +60,10 @@ class Columns:
     def answers(self) -> list[str]:
         return [self.label, self.target] if self.target else [self.label]
 
-    def listing(self, store: Store, answers: pa.Table) -> Listing:
+    def listing(self, reader: ImageReader, answers: pa.Table) -> Listing:
         names = [f"row {row}" for row in range(len(answers))]
         targets = answers[self.target].to_pylist() if self.target else None
-        return Listing(store, names, answers[self.label].to_pylist(), targets, self.classes)
+        return Listing(reader, names, answers[self.label].to_pylist(), targets, self.classes)
 
 
 def stored_image(cell: Any, folder: Path) -> Stored:
@@ -82,7 +82,7 @@ def parquet_files(folder: Path) -> list[Path]:
     """The Parquet files nearest to the top of `folder`. A hub repository keeps them up to two folders down."""
     for depth in range(3):
         found = folder.glob("*/" * depth + "*.parquet")
-        if files := [file for file in found if not any(map(is_litter, file.relative_to(folder).parts))]:
+        if files := [file for file in found if not any(map(is_system_file, file.relative_to(folder).parts))]:
             return sorted(files)
     return []
 
@@ -124,7 +124,7 @@ def _holds_images(kind: pa.DataType) -> bool:
 
 
 class RowGroups:
-    """A store over an image column. Parquet can only be read a row group at a time, so recent ones are kept."""
+    """Reads an image column. Parquet can only be read a row group at a time, so recent ones are kept."""
 
     def __init__(self, files: list[Path], column: str) -> None:
         self.files, self.column = files, column

@@ -13,7 +13,7 @@ from squall.data.listing import (
     Listing,
     choose_split,
     find_column,
-    is_litter,
+    is_system_file,
     plain,
 )
 
@@ -37,7 +37,7 @@ def read_sheet(path: Path, split: str) -> Listing:
         rows = [row for row, part in zip(rows, parts, strict=True) if part == chosen]
     elif len(set(parts)) > 1:
         raise ValueError(f"the `split` column of {path} has no `{split}`; write train or test in it, or remove it")
-    rows = [row for row, file in zip(rows, column(FILE_COLUMNS), strict=True) if not _names_litter(file)]
+    rows = [row for row, file in zip(rows, column(FILE_COLUMNS), strict=True) if not _names_system_file(file)]
 
     files, labels, targets = column(FILE_COLUMNS), column(LABEL_COLUMNS), column(TARGET_COLUMNS)
     targets = targets if any(targets) else []
@@ -82,9 +82,9 @@ def _rows(text: str, above: int, header: list[str], delimiter: str, path: Path) 
     return [(line, cells) for line, cells in rows if any(cells) and cells != header]
 
 
-def _names_litter(file: str) -> bool:
+def _names_system_file(file: str) -> bool:
     name = PureWindowsPath(file).name
-    return is_litter(name) or name == "Thumbs.db"
+    return is_system_file(name) or name == "Thumbs.db"
 
 
 def _locate(file: str, sheet: Path, line: int) -> str:

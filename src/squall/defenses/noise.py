@@ -119,10 +119,10 @@ class Noisy(nn.Module):
 
     def without_noise(self) -> nn.Module:
         """A copy of the network as it is now, with the noise switched off."""
-        twin = copy.deepcopy(self)
-        for hook in twin.hooks:
+        plain = copy.deepcopy(self)
+        for hook in plain.hooks:
             hook.remove()
-        return twin.net
+        return plain.net
 
     def noises(self) -> dict[str, Gaussian]:
         """Each noise, under the name of the weight or the output that gets it."""

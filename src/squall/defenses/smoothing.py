@@ -8,7 +8,7 @@ from scipy import special
 from torch import Tensor, nn
 
 from squall.core.validation import as_images, at_least, positive
-from squall.runtime.calling import borrowed, home, randomness
+from squall.runtime.calling import device_and_dtype, randomness, restoring
 from squall.runtime.memory import batch_size
 
 ABSTAIN = -1
@@ -55,18 +55,18 @@ class Smoothing(nn.Module):
         """How often each class wins, `(N, classes)`, on the CPU."""
         at_least(1, draws=draws)
         images = as_images(images)
-        images = images.to(*home(self, images))
+        images = images.to(*device_and_dtype(self, images))
         size = batch_size(images)
-        with borrowed(self), torch.no_grad():
+        with restoring(self), torch.no_grad():
             # Copies in one batch would share a draw of the model's own noise, and the bounds need independent votes.
             plain = randomness(self.model, images[:2]) != "fresh"
             counts = []
             for batch in images.split(size):
                 groups = torch.arange(draws).split(size // len(batch) if plain else 1)
-                counts.append(sum(self.tally(batch, len(copies)) for copies in groups))
+                counts.append(sum(self.count_votes(batch, len(copies)) for copies in groups))
         return torch.cat(counts).cpu()  # type: ignore[arg-type]
 
-    def tally(self, images: Tensor, copies: int) -> Tensor:
+    def count_votes(self, images: Tensor, copies: int) -> Tensor:
         logits = self(images.repeat(copies, 1, 1, 1))
         return F.one_hot(logits.argmax(1), logits.shape[1]).view(copies, len(images), -1).sum(0)
 

@@ -22,11 +22,11 @@ from squall.evaluation.diagnosis import Diagnosis, diagnose, in_train_mode
 from squall.evaluation.efforts import EFFORTS
 from squall.evaluation.findings import find
 from squall.evaluation.outcomes import Outcomes
+from squall.evaluation.records import Records
 from squall.evaluation.result import SUMMARY, WRITES, Result
-from squall.evaluation.store import Store
 from squall.runtime import files, memory
-from squall.runtime.calling import borrowed, caller, first_call, home
-from squall.runtime.processes import Team
+from squall.runtime.calling import checked, device_and_dtype, first_call, restoring
+from squall.runtime.processes import ProcessGroup
 from squall.runtime.seeding import seeded
 
 UNFINISHED = "unfinished"
@@ -49,7 +49,7 @@ def audit(
     out: str | Path | None = None,
     about: Mapping[str, Any] | None = None,
     progress: Callable[[int, int], None] | None = None,
-    team: Team | None = None,
+    group: ProcessGroup | None = None,
 ) -> Result:
     """Measure how often one call of `model` is right, on clean images and under the best attack found.
 
@@ -69,17 +69,17 @@ def audit(
     """
     attacks = list(attack) if isinstance(attack, Sequence) and not isinstance(attack, str) else [attack]
     check_arguments(threat, effort, seed, attacks, batch_size)
-    team, folder = team or Team(torch.device("cpu")), None if out is None else Path(out).expanduser()
-    if team.size > 1 and folder is None:
+    group, folder = group or ProcessGroup(torch.device("cpu")), None if out is None else Path(out).expanduser()
+    if group.size > 1 and folder is None:
         raise ValueError("processes that share an audit meet in its folder; give `out`")
     targeted, began = targets is not None and targets is not False, time.perf_counter()
     train_mode = isinstance(model, nn.Module) and in_train_mode(model)
 
-    with borrowed(model), seeded(seed, "data"):
+    with restoring(model), seeded(seed, "data"):
         batches = Batches(images, labels, None if isinstance(targets, bool) else targets)
         example = next(batches.chunks(1)).images
-        device, dtype = home(model, example)
-        call, example = caller(model, dtype), example.to(device, copy=True)
+        device, dtype = device_and_dtype(model, example)
+        call, example = checked(model, dtype), example.to(device, copy=True)
         digest, size = identity.model_digest(model), batch_size or memory.batch_size(example)
         with seeded(seed, "probe"):
             classes = first_call(call, example).shape[1]
@@ -99,7 +99,7 @@ def audit(
             "png": png,
             "batch_size": size,
         }
-        pieces, budget = memory.Pieces(size), EFFORTS[effort]
+        micro_batches, budget = memory.MicroBatches(size), EFFORTS[effort]
 
         def first_look() -> Diagnosis:
             chunk = next(batches.chunks(size))
@@ -110,32 +110,34 @@ def audit(
                     task = task_of(model, chunk, rows, threat, targeted)
                     return diagnose(model, task, passes, repair=repair, exact=bool(attacks) or budget.portfolio)
 
-            return pieces.next(look, 0, len(chunk.images))[0]
+            return micro_batches.next(look, 0, len(chunk.images))[0]
 
         if folder is None:
-            store, diagnosis = Store() if labels is not None else Store.temporary(), first_look()
+            records, diagnosis = Records() if labels is not None else Records.temporary(), first_look()
         else:
-            store, logits = Store(folder / UNFINISHED), {device.type: identity.behaviour(call, example)}
-            diagnosis = open_folder(folder, settings, logits, first_look, team)
+            records, logits = Records(folder / UNFINISHED), {device.type: identity.behaviour(call, example)}
+            diagnosis = open_folder(folder, settings, logits, first_look, group)
             if (folder / SUMMARY).exists():
-                return finished(folder, team)
+                return finished(folder, group)
 
-        auditor = Auditor(model, example, threat, budget, seed, diagnosis, attacks, source, targeted, png, pieces)
-        done, report = set(store.paths()), progress or (lambda done, count: None)
+        auditor = Auditor(
+            model, example, threat, budget, seed, diagnosis, attacks, source, targeted, png, micro_batches
+        )
+        done, report = set(records.paths()), progress or (lambda done, count: None)
         report(min(len(done) * size, count), count)
-        for chunk in batches.chunks(size, skip=lambda number: number in done or number % team.size != team.rank):
-            store.put(chunk.number, auditor.record(chunk))
+        for chunk in batches.chunks(size, skip=lambda number: number in done or number % group.size != group.rank):
+            records.put(chunk.number, auditor.record(chunk))
             report(min((chunk.number + 1) * size, count), count)
 
-    team.wait()
-    if folder is None or team.leads:
+    group.wait()
+    if folder is None or group.is_main:
         notes = provenance(images, device, classes) | {"model": type(model).__name__} | dict(about or {})
-        result = conclude(store, settings, notes, diagnosis, train_mode, time.perf_counter() - began)
+        result = conclude(records, settings, notes, diagnosis, train_mode, time.perf_counter() - began)
         if folder is None:
             result.device = images.device if isinstance(images, Tensor) else result.device
             return result
         result.save(folder)
-    return finished(folder, team)
+    return finished(folder, group)
 
 
 def check_arguments(threat: Threat, effort: str, seed: int, attacks: Sequence[Any], batch_size: int | None) -> None:
@@ -151,15 +153,19 @@ def check_arguments(threat: Threat, effort: str, seed: int, attacks: Sequence[An
 
 
 def open_folder(
-    folder: Path, settings: dict[str, Any], logits: dict[str, Any], first_look: Callable[[], Diagnosis], team: Team
+    folder: Path,
+    settings: dict[str, Any],
+    logits: dict[str, Any],
+    first_look: Callable[[], Diagnosis],
+    group: ProcessGroup,
 ) -> Diagnosis:
     """Claim `folder`, and return the diagnosis that it holds or now gets. `logits` are the model's, by device."""
     path = folder / "plan.json"
-    if team.leads:
-        files.claim(folder, settings, WRITES)
+    if group.is_main:
+        files.reserve(folder, settings, WRITES)
         if not path.exists():
             files.write_json(path, {"logits": logits, "diagnosis": first_look().to_json()})
-    team.wait()
+    group.wait()
     plan = files.read_json(path)
     for device, now in logits.items():
         then = plan["logits"].get(device)
@@ -168,9 +174,9 @@ def open_folder(
     return Diagnosis.from_json(plan["diagnosis"])
 
 
-def finished(folder: Path, team: Team) -> Result:
-    team.wait()
-    if team.leads:
+def finished(folder: Path, group: ProcessGroup) -> Result:
+    group.wait()
+    if group.is_main:
         shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
     return Result.load(folder)
 
@@ -184,23 +190,23 @@ def provenance(images: Any, device: torch.device, classes: int) -> dict[str, Any
 
 
 def conclude(
-    store: Store,
+    records: Records,
     settings: dict[str, Any],
     about: dict[str, Any],
     diagnosis: Diagnosis,
     train_mode: bool,
     seconds: float,
 ) -> Result:
-    records = list(store.records())
-    outcomes = Outcomes.joined(records)
+    parts = list(records.read())
+    outcomes = Outcomes.joined(parts)
     if len(outcomes.labels) != settings["images"]:
         raise ValueError(
             f"{len(outcomes.labels)} of {settings['images']} images were audited; the data must be the same each time "
             "that it is read, and all processes must see one folder"
         )
     findings = find(diagnosis, outcomes, EFFORTS[settings["effort"]], classes=about["outputs"], train_mode=train_mode)
-    extras = {name: torch.from_numpy(records[0][name]) for name in ("example_rows", "example_images")}
-    extras["progress"] = torch.from_numpy(np.concatenate([record["progress"] for record in records]).sum(0))
-    a_call = sum(float(record["seconds"].sum()) for record in records) / settings["images"]
+    extras = {name: torch.from_numpy(parts[0][name]) for name in ("example_rows", "example_images")}
+    extras["progress"] = torch.from_numpy(np.concatenate([record["progress"] for record in parts]).sum(0))
+    a_call = sum(float(record["seconds"].sum()) for record in parts) / settings["images"]
     about |= {"seconds": {"audit": seconds, "a_call": a_call}}
-    return Result(settings, about, diagnosis, findings, outcomes, extras, store.images)
+    return Result(settings, about, diagnosis, findings, outcomes, extras, records.images)

@@ -14,31 +14,31 @@ from squall.attacks.task import Task
 from squall.core.threats import Threat, per_image
 from squall.data import Chunk
 from squall.evaluation import cost
-from squall.evaluation.assault import Assault
-from squall.evaluation.challengers import check, insist, unstick
 from squall.evaluation.diagnosis import Diagnosis, spread_over
 from squall.evaluation.efforts import Effort
+from squall.evaluation.other_attacks import attack_repaired, attack_unmoved, check
 from squall.evaluation.outcomes import EVIDENCE, Outcomes
 from squall.evaluation.portfolio import run_portfolio
-from squall.evaluation.progress import Trail
-from squall.evaluation.scoring import in_halves, tally
-from squall.runtime.calling import Model, caller, home, isolated
-from squall.runtime.memory import Pieces
+from squall.evaluation.progress import ProgressLog
+from squall.evaluation.scoring import in_halves, predict
+from squall.evaluation.search import Search
+from squall.runtime.calling import Model, checked, device_and_dtype, isolated
+from squall.runtime.memory import MicroBatches
 from squall.runtime.seeding import seeded
 
 PLAIN_PGD, PLAIN_DRAWS = PGD(steps=10), 8
 KNOWN_SEED_SHARE = 4
 EXAMPLES = 6
 LEVELS = 255
-DUST = 1e-5
+ROUNDING_TOLERANCE = 1e-5
 
 
 def task_of(model: nn.Module, chunk: Chunk, rows: slice, threat: Threat, targeted: bool) -> Task:
     """These rows of the chunk, on the model's device, against the model itself."""
-    device, dtype = home(model, chunk.images)
+    device, dtype = device_and_dtype(model, chunk.images)
     aims = chunk.targets if targeted and chunk.targets is not None else chunk.labels
     images, aims = chunk.images[rows].to(device, copy=True), aims[rows].to(device, copy=True)
-    return Task(caller(model, dtype), images, aims, threat, targeted)
+    return Task(checked(model, dtype), images, aims, threat, targeted)
 
 
 @dataclass(frozen=True)
@@ -55,18 +55,18 @@ class Auditor:
     source: nn.Module | None
     targeted: bool
     png: bool
-    pieces: Pieces
+    micro_batches: MicroBatches
 
     @cached_property
-    def twin(self) -> Model:
-        return self.guarded(self.diagnosis.twin.build(self.model, self.example))
+    def fast(self) -> Model:
+        return self.guarded(self.diagnosis.fast.build(self.model, self.example))
 
     def guarded(self, model: Model) -> Model:
         return isolated(model) if self.diagnosis.randomness == "frozen" else model
 
     def record(self, chunk: Chunk) -> dict[str, Tensor]:
         """All that is kept of a batch. Where memory is short it is examined in pieces, and joined again."""
-        parts = self.pieces.map(partial(self.examine, chunk), len(chunk.images))
+        parts = self.micro_batches.map(partial(self.examine, chunk), len(chunk.images))
         outcomes = Outcomes.joined([{name: values.numpy() for name, values in part.items()} for part in parts]).arrays()
         rest = {name: torch.cat([part[name] for part in parts if name in part]) for name in parts[0].keys() - outcomes}
         return rest | {name: torch.from_numpy(values) for name, values in outcomes.items()}
@@ -75,75 +75,80 @@ class Auditor:
         """The arrays of `Outcomes` for these rows, with their `adversarial` images and what else a report shows."""
         task = task_of(self.model, chunk, rows, self.threat, self.targeted)
         own = in_halves(task.model) if self.diagnosis.random else self.guarded(task.model)
-        judge = replace(task, model=own, random=self.diagnosis.random, room=self.pieces.size)
+        real = replace(task, model=own, random=self.diagnosis.random, max_batch=self.micro_batches.size)
         labels, place, draws = chunk.labels[rows], chunk.start + rows.start, self.effort.draws
 
         def score(name: str, points: Tensor, draws: int) -> tuple[Tensor, Tensor]:
             with seeded(self.seed, "score", name, place):
-                return tally(judge.model, points, labels, draws, judge.random)
+                return predict(real.model, points, labels, draws, real.random)
 
-        record = {"labels": labels} | ({"targets": judge.labels} if self.targeted else {})
-        record["clean"], record["clean_top5"] = score("clean", judge.images, self.effort.clean_draws)
+        record = {"labels": labels} | ({"targets": real.labels} if self.targeted else {})
+        record["clean"], record["clean_top5"] = score("clean", real.images, self.effort.clean_draws)
         with seeded(self.seed, "attack", place):
             began = time.perf_counter()
-            logits = judge.answers(judge.images, 1)[0]
+            logits = real.answers(real.images, 1)[0]
             spread = float(logits.std(1).nan_to_num(0.0, 0.0).median())
             record["seconds"] = torch.tensor([time.perf_counter() - began])
             # Rounding to 8 bits would lift an image that has only just fallen.
-            slack = max(self.diagnosis.twin.slack, spread / 4 if self.png else 0)
-            assault = Assault(judge, self.twin, self.diagnosis, self.effort, self.source, slack)
-            trail = Trail(judge, (judge.lead(logits) <= 0).float())
-            self.attack(assault, trail)
-            if judge.random:
-                self.weigh_randomness(assault, labels.to(judge.labels.device))
+            tolerance = max(self.diagnosis.fast.tolerance, spread / 4 if self.png else 0)
+            search = Search(real, self.fast, self.diagnosis, self.effort, self.source, tolerance)
+            log = ProgressLog(real, (real.margin(logits) <= 0).float())
+            self.attack(search, log)
+            if real.random:
+                self.weigh_randomness(search, labels.to(real.labels.device))
 
-        points = self.admitted(assault.points, judge.images)
+        points = self.admitted(search.points, real.images)
         record["attacked"], record["attacked_top5"] = score("attacked", points, draws)
-        record["plain"], _ = score("plain", self.admitted(assault.plain, judge.images), PLAIN_DRAWS)
-        if self.effort.portfolio and judge.random and not self.attacks:
-            aimed = None if assault.voted is None else self.admitted(assault.voted, judge.images)
+        record["plain"], _ = score("plain", self.admitted(search.plain, real.images), PLAIN_DRAWS)
+        if self.effort.portfolio and real.random and not self.attacks:
+            aimed = None if search.voted is None else self.admitted(search.voted, real.images)
             record["voted"] = record["attacked"] if aimed is None else score("voted", aimed, draws)[0]
-        record |= {EVIDENCE + name: values for name, values in assault.evidence.items()}
-        record |= {"adversarial": points, "distance": self.threat.distance(points - judge.images).float()}
-        record["progress"] = trail.curve()[None]
+        record |= {EVIDENCE + name: values for name, values in search.evidence.items()}
+        record |= {"adversarial": points, "distance": self.threat.distance(points - real.images).float()}
+        record["progress"] = log.curve()[None]
         if place == 0:
             record["example_rows"] = shown = examples(record)
             record["example_images"] = chunk.images[shown]
         return {name: values.cpu() for name, values in record.items()}
 
-    def attack(self, assault: Assault, trail: Trail) -> None:
+    def attack(self, search: Search, log: ProgressLog) -> None:
         """Run the audit's own attack, or else just the named ones, which the checks then judge but do not add to."""
         attacks, diagnosis, draws = self.attacks, self.diagnosis, self.effort.choice_draws
         if diagnosis.gradient != "missing":
-            assault.plain = PLAIN_PGD.run(replace(assault.judge, model=self.twin))
-        task = replace(assault.task if diagnosis.views else assault.blind(assault.task), observer=trail)
+            search.plain = PLAIN_PGD.run(replace(search.real, model=self.fast))
+        task = replace(search.task if diagnosis.views else search.blind(search.task), on_reading=log)
         if diagnosis.positional:
             # Gust and the checks set images aside, which would move the others to rows with other answers.
             attacks = attacks or [APGD(min(self.effort.steps, 200) // 2, restarts=2, loss=losses.margin, stop=False)]
         if attacks:
-            assault.points = assault.judge.best([assault.named(attack, task) for attack in attacks], draws)
+            search.points = search.real.best([search.named(attack, task) for attack in attacks], draws)
         else:
-            assault.points = assault.campaign(task) if diagnosis.views else task.images
-            unstick(assault)
-            insist(assault)
-            assault.points = assault.referee.best([assault.points, assault.plain], draws)
+            search.points = search.run(task) if diagnosis.views else task.images
+            attack_unmoved(search)
+            attack_repaired(search)
+            search.points = search.selector.best([search.points, search.plain], draws)
         if not diagnosis.positional:
-            check(assault, own=not attacks)
+            check(search, own=not attacks)
         if self.effort.portfolio and not attacks:
-            run_portfolio(assault)
+            run_portfolio(search)
 
-    def weigh_randomness(self, assault: Assault, labels: Tensor) -> None:
-        if (calm := cost.without_randomness(self.model, assault.judge)) is not None:
-            assault.note("right without randomness", slice(None), calm == labels)
+    def weigh_randomness(self, search: Search, labels: Tensor) -> None:
+        if (noise_free := cost.without_randomness(self.model, search.real)) is not None:
+            search.note("right without randomness", slice(None), noise_free == labels)
         if self.diagnosis.views:
-            some = spread_over(assault.judge, -(-len(labels) // KNOWN_SEED_SHARE))
+            some = spread_over(search.real, -(-len(labels) // KNOWN_SEED_SHARE))
             if (known := cost.with_known_seed(some, self.diagnosis.views[0])) is not None:
-                assault.note("right with known seed", some.rows, known == labels[some.rows])
+                search.note("right with known seed", some.rows, known == labels[some.rows])
 
     def admitted(self, points: Tensor, images: Tensor) -> Tensor:
         """An attack's proposal, once it is known to keep to the threat, and in the form in which it will be saved."""
         within = points.shape == images.shape and bool(((points >= 0) & (points <= 1)).all())
-        if not within or (self.threat.distance(points - images) > self.threat.eps * (1 + DUST) + DUST).any():
+        if (
+            not within
+            or (
+                self.threat.distance(points - images) > self.threat.eps * (1 + ROUNDING_TOLERANCE) + ROUNDING_TOLERANCE
+            ).any()
+        ):
             raise ValueError(f"an attack left {self.threat} or the range [0, 1]; end it with threat.project")
         return eight_bit(points, images, self.threat) if self.png else points
 
@@ -151,12 +156,12 @@ class Auditor:
 def eight_bit(points: Tensor, images: Tensor, threat: Threat) -> Tensor:
     """`points` on the 256 levels of a PNG file, each rounded as near as the threat allows."""
     origin = (images * LEVELS).round()
-    if (origin / LEVELS - images).abs().max() > DUST:
+    if (origin / LEVELS - images).abs().max() > ROUNDING_TOLERANCE:
         raise ValueError("PNG export needs 8-bit images, and these have finer values; round them, or do without it")
     offset, result = points * LEVELS - origin, origin / LEVELS
     for lift in (0.001, 0.1, 0.2, 0.3, 0.4, 0.5):
         rounded = (origin + offset.sign() * (offset.abs() + lift).floor()) / LEVELS
-        fits = threat.distance(rounded - images) <= threat.eps * (1 + DUST) + DUST / 10
+        fits = threat.distance(rounded - images) <= threat.eps * (1 + ROUNDING_TOLERANCE) + ROUNDING_TOLERANCE / 10
         result = torch.where(per_image(fits), rounded, result)
     return result
 

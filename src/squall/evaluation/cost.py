@@ -14,15 +14,15 @@ from squall.attacks.repair import repaired, under
 from squall.attacks.rules import Momentum
 from squall.attacks.task import Task
 from squall.defenses.barrage import barrages_in
-from squall.evaluation.diagnosis import View, attempt
-from squall.runtime.calling import caller, home
+from squall.evaluation.diagnosis import Repairs, attempt
+from squall.runtime.calling import checked, device_and_dtype
 from squall.runtime.fast import frozen_copy
 from squall.runtime.seeding import fresh_seed, replaying
 
 KNOWN_SEED_STEPS = 8
 
 
-class Calm(TorchFunctionMode):
+class NoiseOff(TorchFunctionMode):
     """Gaussian noise is zero, and dropout is off."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -36,10 +36,10 @@ def without_randomness(model: nn.Module, task: Task) -> Tensor | None:
     """The clean predictions with noise, dropout and barrages off; None if the model is random even so."""
 
     def answers() -> Tensor:
-        calm = frozen_copy(model) if barrages_in(model) else model
-        for barrage in barrages_in(calm):
+        noise_free = frozen_copy(model) if barrages_in(model) else model
+        for barrage in barrages_in(noise_free):
             barrage.k = 0
-        call = under(Calm, caller(calm, home(model, task.images)[1]))
+        call = under(NoiseOff, checked(noise_free, device_and_dtype(model, task.images)[1]))
         few = replace(task, model=call).answers(task.images[:2], 8)
         return call(task.images) if (few == few[0]).all() else few[:0]
 
@@ -48,7 +48,7 @@ def without_randomness(model: nn.Module, task: Task) -> Tensor | None:
     return None if logits is None or not len(logits) else logits.argmax(1)
 
 
-def with_known_seed(task: Task, view: View) -> Tensor | None:
+def with_known_seed(task: Task, view: Repairs) -> Tensor | None:
     """The predictions under a short attack that knows the draw; None if seeding does not fix the model's draw."""
     seed = fresh_seed()
     known = replace(task, model=replaying(seed, task.model))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from squall import losses
 from squall.attacks.gradients import Backprop, input_gradient
-from squall.attacks.planning import Twin, choose_twin
+from squall.attacks.planning import FastCopy, choose_fast_copy
 from squall.attacks.repair import repaired
 from squall.attacks.rules import Momentum
 from squall.attacks.task import Task
@@ -23,10 +23,10 @@ from squall.runtime.fast import Plan
 from squall.runtime.memory import out_of_memory
 from squall.runtime.seeding import fresh_seed, seeded
 
-View = tuple[str, ...]
+Repairs = tuple[str, ...]
 """The names of the repairs that stand between the attack and the model."""
 
-INSIDES: tuple[View, ...] = (
+INSIDES: tuple[Repairs, ...] = (
     (),
     ("straight-through",),
     ("reattach",),
@@ -54,23 +54,26 @@ class Diagnosis:
     randomness: str
     output: str
     gradient: str
-    views: tuple[View, ...]
+    views: tuple[Repairs, ...]
     coherence: float
     batch_dependent: bool
     positional: bool
-    twin: Twin
+    fast: FastCopy
 
     @property
     def random(self) -> bool:
         return self.randomness == "fresh"
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        stored = asdict(self)
+        fast = stored.pop("fast")
+        return stored | {"twin": {"plan": fast["plan"], "pooled": fast["pooled"], "slack": fast["tolerance"]}}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        twin = Twin(**stored["twin"] | {"plan": Plan(**stored["twin"]["plan"])})
-        return replace(cls(**stored), views=tuple(map(tuple, stored["views"])), twin=twin)
+        rest, copy = {key: value for key, value in stored.items() if key != "twin"}, stored["twin"]
+        fast = FastCopy(Plan(**copy["plan"]), copy["pooled"], copy["slack"])
+        return replace(cls(**rest, fast=fast), views=tuple(map(tuple, stored["views"])))
 
 
 def in_train_mode(model: nn.Module) -> bool:
@@ -90,14 +93,14 @@ def diagnose(model: nn.Module, task: Task, passes: int, *, repair: bool, exact: 
     task = replace(task, random=kind == "fresh", model=isolated(task.model) if kind == "frozen" else task.model)
     output = kind_of_output(task.answers(task.images, 1)[0])
     gradient, views = find_views(task, output, repair)
-    twin = Twin()
+    fast = FastCopy()
     if kind != "frozen":
         view = partial(repaired, repairs=views[0] if views else ())
         # Steps that hide a gradient tend to be ones that a rounding error can tip.
         exact = not views or (not task.random and (exact or bool(views[0])))
-        twin = choose_twin(model, task, passes, exact=exact, view=view, compilable=views == [()])
+        fast = choose_fast_copy(model, task, passes, exact=exact, view=view, compilable=views == [()])
     shared = coherence(replace(task, model=repaired(task.model, views[0]))) if views and task.random else 1.0
-    return Diagnosis(kind, output, gradient, tuple(views), shared, depends_on_batch(task), depends_on_row(task), twin)
+    return Diagnosis(kind, output, gradient, tuple(views), shared, depends_on_batch(task), depends_on_row(task), fast)
 
 
 def spread_over(task: Task, count: int) -> Task:
@@ -136,7 +139,7 @@ def raw_gradient(model: Model, task: Task, seed: int) -> Tensor:
 def changes_logits(task: Task, seed: int) -> bool:
     """Whether the model does more to its network's logits than scale or shift them."""
 
-    def centred(view: View) -> Tensor:
+    def centred(view: Repairs) -> Tensor:
         with seeded(seed), torch.no_grad():
             logits = repaired(task.model, view)(task.images)
         return (logits - logits.mean(1, keepdim=True)).reshape(1, 1, 1, -1)
@@ -145,7 +148,7 @@ def changes_logits(task: Task, seed: int) -> bool:
     return inner is not None and not cosines(centred(()), inner) > 1 - 1e-5
 
 
-def find_views(task: Task, output: str, repair: bool) -> tuple[str, list[View]]:
+def find_views(task: Task, output: str, repair: bool) -> tuple[str, list[Repairs]]:
     """The state of the model's own gradient, and the distinct views that give a good one."""
     few, seed = spread_over(task, 4), fresh_seed()
     views = list(INSIDES) if repair else [()]
@@ -153,7 +156,7 @@ def find_views(task: Task, output: str, repair: bool) -> tuple[str, list[View]]:
     if repair and changes_logits(few, seed):
         views = [*tapped, *views] if output == "probabilities" else [(), *tapped, *views[1:]]
 
-    def gradient_of(view: View) -> Tensor | None:
+    def gradient_of(view: Repairs) -> Tensor | None:
         return attempt(partial(raw_gradient, repaired(task.model, view), few, seed))
 
     own = gradient_of(())
@@ -161,7 +164,7 @@ def find_views(task: Task, output: str, repair: bool) -> tuple[str, list[View]]:
         "missing" if own is None else "non-finite" if not own.isfinite().all() else "usable" if own.any() else "zero"
     )
 
-    distinct: dict[View, Tensor] = {}
+    distinct: dict[Repairs, Tensor] = {}
     for view in dict.fromkeys([*views, *tapped] if repair and state != "usable" else views):
         gradient = gradient_of(view) if view else own
         if gradient is not None and (gradient := gradient.nan_to_num(0.0, 0.0, 0.0)).any():
@@ -171,7 +174,7 @@ def find_views(task: Task, output: str, repair: bool) -> tuple[str, list[View]]:
     return state, race(task, list(distinct)) if len(distinct) > 1 else list(distinct)
 
 
-def race(task: Task, views: list[View]) -> list[View]:
+def race(task: Task, views: list[Repairs]) -> list[Repairs]:
     """The views, in their order, less those that another clearly beats in a short attack."""
     points = {}
     for view in views:
@@ -181,8 +184,8 @@ def race(task: Task, views: list[View]) -> list[View]:
             points[view] = reached
     if len(points) < 2:
         return list(points)
-    leads = task.leads(list(points.values()), 4).mean(1)
-    ahead = (leads[:, None] > leads[None]).sum(2)  # on how many images one view beats another
+    margins = task.margins(list(points.values()), 4).mean(1)
+    ahead = (margins[:, None] > margins[None]).sum(2)  # on how many images one view beats another
     clearly = ahead - ahead.T > 2.5 * (ahead + ahead.T).sqrt()
     return [view for view, beaten in zip(points, clearly.any(0), strict=True) if not beaten] or list(points)
 

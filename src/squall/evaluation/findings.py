@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from squall.evaluation.assault import NOTHING_LEFT, WANTED_SIGNAL
 from squall.evaluation.diagnosis import Diagnosis
 from squall.evaluation.efforts import Effort
 from squall.evaluation.outcomes import Outcomes
 from squall.evaluation.scoring import NO_ANSWER
+from squall.evaluation.search import NOTHING_LEFT, WANTED_SIGNAL
 
 # A gradient is faithful while the gain that it predicts and the real gain are within this factor.
 FAITHFUL = 0.6

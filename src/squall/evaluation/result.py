@@ -15,7 +15,7 @@ from squall.core.stats import Estimate
 from squall.evaluation.diagnosis import Diagnosis
 from squall.evaluation.findings import Finding
 from squall.evaluation.outcomes import Outcomes
-from squall.evaluation.store import read_images, write_images
+from squall.evaluation.records import read_images, write_images
 from squall.runtime import files
 
 SUMMARY, OUTCOMES, ADVERSARIAL = "result.json", "outcomes.safetensors", "adversarial.safetensors"
@@ -155,7 +155,7 @@ class Result:
         from squall.reports import exports
 
         folder = Path(folder).expanduser()
-        files.claim(folder, self.settings, WRITES)
+        files.reserve(folder, self.settings, WRITES)
         write_images(folder / ADVERSARIAL, self.read_adversarial(), len(self.outcomes.labels))
         arrays = {name: torch.from_numpy(values) for name, values in self.outcomes.arrays().items()}
         files.write_tensors(folder / OUTCOMES, arrays | self.extras)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from squall.core import stats
 from squall.core.validation import as_images, at_least, check_classes
 from squall.data import Batches
-from squall.runtime.calling import Model, borrowed, caller, first_call, home, randomness
-from squall.runtime.memory import Pieces, batch_size
+from squall.runtime.calling import Model, checked, device_and_dtype, first_call, randomness, restoring
+from squall.runtime.memory import MicroBatches, batch_size
 from squall.runtime.seeding import fingerprint, seeded
 
 NO_ANSWER = -1
@@ -26,26 +26,26 @@ def score(model: nn.Module, images: Any, labels: Any = None, *, draws: int = 32,
     """
     at_least(1, draws=draws)
     at_least(0, seed=seed)
-    with borrowed(model), seeded(seed, "data"):
+    with restoring(model), seeded(seed, "data"):
         batches = Batches(images, labels)
         example = next(batches.chunks(2)).images
-        device, dtype = home(model, example)
-        call, example = caller(model, dtype), example.to(device)
+        device, dtype = device_and_dtype(model, example)
+        call, example = checked(model, dtype), example.to(device)
         with seeded(seed, "probe"):
             classes = first_call(call, example).shape[1]
             random = randomness(call, example, PROBE_CALLS) == "fresh"
         call = in_halves(call) if random else call
         size, hits = batch_size(example), []
-        pieces = Pieces(size)
+        micro_batches = MicroBatches(size)
         for chunk in batches.chunks(size):
             check_classes(chunk.labels, classes)
 
-            def judge(rows: slice, chunk: Any = chunk) -> Tensor:
+            def real(rows: slice, chunk: Any = chunk) -> Tensor:
                 with seeded(seed, "score", chunk.start + rows.start):
-                    answers, _ = tally(call, chunk.images[rows].to(device), chunk.labels[rows], draws, random)
+                    answers, _ = predict(call, chunk.images[rows].to(device), chunk.labels[rows], draws, random)
                 return answers == chunk.labels[rows, None]
 
-            hits += pieces.map(judge, len(chunk.images))
+            hits += micro_batches.map(real, len(chunk.images))
     return stats.rate(torch.cat(hits).numpy(), size)
 
 
@@ -60,7 +60,7 @@ def in_halves(model: Model) -> Model:
 
 
 @torch.no_grad()
-def tally(model: Model, images: Tensor, labels: Tensor, draws: int, random: bool) -> tuple[Tensor, Tensor]:
+def predict(model: Model, images: Tensor, labels: Tensor, draws: int, random: bool) -> tuple[Tensor, Tensor]:
     """Each draw's predicted class, and whether the label is among its top five: both `(N, draws)`, on the CPU.
 
     A model that is not `random` is called twice, and then no more unless these images make it so.
@@ -85,10 +85,10 @@ def tally(model: Model, images: Tensor, labels: Tensor, draws: int, random: bool
 def vote(model: nn.Module, image: Tensor, draws: int, seed: int) -> tuple[int, float]:
     """The class that `draws` calls on one `(C, H, W)` image give most often, and its share of them."""
     at_least(1, draws=draws)
-    with borrowed(model), seeded(seed, "vote"):
+    with restoring(model), seeded(seed, "vote"):
         images = as_images(image[None])
-        device, dtype = home(model, images)
-        call = partial(first_call, caller(model, dtype))
-        answers = tally(call, images.to(device), torch.zeros(1, dtype=torch.long), draws, random=False)[0][0]
+        device, dtype = device_and_dtype(model, images)
+        call = partial(first_call, checked(model, dtype))
+        answers = predict(call, images.to(device), torch.zeros(1, dtype=torch.long), draws, random=False)[0][0]
     winner = answers.mode().values
     return int(winner), float((answers == winner).float().mean())

@@ -67,7 +67,7 @@ def depth(scale: Scale) -> Iterator[Row]:
 def radius(scale: Scale) -> Iterator[Row]:
     # A given model may have a barrage of its own to switch off.
     setups = {"BaRT": setup(scale), "Undefended": setup(scale, model=plain(scale), k=0 if scale.model else None)}
-    if isinstance(plain(scale), Training):  # a pretrained model has no adversarially trained twin
+    if isinstance(plain(scale), Training):  # a pretrained model has no adversarially trained counterpart
         setups["Adversarial training"] = setup(scale, model=cni.main_run(scale, "Adversarial training"), k=None)
     for label, size in product(setups, scale.pick((8,), (2, 8, 16), (2, 4, 8, 16, 24, 32))):
         yield from fgsm_and_pgd(scale, label, replace(setups[label], radius=size))

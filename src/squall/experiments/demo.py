@@ -19,7 +19,7 @@ MODELS = {"plain": "clean-resnet20-short", "adversarial": "pgd-resnet20-short", 
 
 def run_demo(out: Path, progress: Callable[[int, int], None], epochs: int = 25) -> Comparison:
     """Write each model to `out/NAME/model`, its audit to `out/NAME/audit`, and the comparison to `out`."""
-    files.claim(out, {"demo": epochs}, ("report.html", "table.csv", *MODELS))
+    files.reserve(out, {"demo": epochs}, ("report.html", "table.csv", *MODELS))
     settings: dict[str, Any] = SHARED | {"epochs": epochs}
     results = {}
     for number, (name, recipe) in enumerate(MODELS.items()):
@@ -31,5 +31,5 @@ def run_demo(out: Path, progress: Callable[[int, int], None], epochs: int = 25) 
         about = {"model": name, "data": "scikit-learn's digits", "command": "squall demo"}
         results[name] = audit(model, *digits("test"), threat=Linf(EPS), out=out / name / "audit", about=about)
     comparison = compare(results)
-    write_comparison(comparison, out, claimed=True)
+    write_comparison(comparison, out, reserved=True)
     return comparison

@@ -36,7 +36,7 @@ LOCKS = ".locks"
 
 
 @dataclass
-class Lab:
+class Runner:
     """Each piece of work has a folder in `store`, named by a digest of all that decides it."""
 
     data: str

@@ -15,7 +15,7 @@ from squall.experiments import tables
 from squall.experiments.catalogue import EXPERIMENTS, published
 from squall.experiments.drawing import draw
 from squall.experiments.parts import Experiment, Row, Scale
-from squall.experiments.runner import Lab
+from squall.experiments.runner import Runner
 from squall.experiments.tables import Line
 from squall.reports.exports import write_table
 from squall.reports.preview import TILE, contact_sheet
@@ -53,35 +53,37 @@ def reproduce(
         raise ValueError(f"{name} compares ways of training, so it trains its own models; leave out the model")
     rows, lines = experiment.rows(size), list[Line]()
     shared = Path(store or folder.parent / STORE).expanduser().resolve()
-    lab = Lab(str(data), size, seed, shared, pick_device(device), lambda doing: progress(len(lines), len(rows), doing))
+    runner = Runner(
+        str(data), size, seed, shared, pick_device(device), lambda doing: progress(len(lines), len(rows), doing)
+    )
 
     # Opened first, so that a mistyped path or model does not claim the folder.
-    images = lab.splits(rows[0].setup.model).test if rows else open_data(data, "train")
+    images = runner.splits(rows[0].setup.model).test if rows else open_data(data, "train")
     settings = {"experiment": name, "scale": scale, "seed": seed, "model": model, "data": images.fingerprint()}
-    files.claim(folder, settings, (TABLE, PLOT, RAW))
+    files.reserve(folder, settings, (TABLE, PLOT, RAW))
     if experiment.measures == "nothing":
         fitted = images if max(images.shape) <= TILE else open_data(data, "train", resize=Resize((TILE, TILE)))
         contact_sheet(fitted[0][0], folder / PLOT, seed)
         lines += [{"transform": each, "group": transforms.get(each).group} for each in transforms.names()]
     else:
         for row in rows:
-            lines.append(measure(experiment, row, lab, folder))
+            lines.append(measure(experiment, row, runner, folder))
         draw(experiment, lines, folder / PLOT)
     write_table(folder / TABLE, lines)
     return lines
 
 
-def measure(experiment: Experiment, row: Row, lab: Lab, folder: Path) -> Line:
+def measure(experiment: Experiment, row: Row, runner: Runner, folder: Path) -> Line:
     if experiment.measures == "accuracy":
-        paper, audit = lab.under_paper_attack(row), lab.under_audit(row.setup)
+        paper, audit = runner.under_paper_attack(row), runner.under_audit(row.setup)
         figures = tables.accuracies(paper, audit)
         places = {"paper_folder": keep(paper, folder), "audit_folder": keep(audit, folder)}
     else:
-        found, hardware = lab.gradients(row)
+        found, hardware = runner.gradients(row)
         figures = tables.statistics(found, experiment.measures) | {"hardware": hardware}
         places = {"folder": f"{RAW}/{'learned' if row.learned else 'exact'}-k{row.setup.k}"}
         found.save(folder / places["folder"])
-    training = tables.training(row, lab.words(row.setup.model), lab.scale)
+    training = tables.training(row, runner.words(row.setup.model), runner.scale)
     return tables.settings(row) | published(experiment, row) | figures | training | places
 
 

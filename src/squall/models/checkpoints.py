@@ -17,7 +17,7 @@ from squall.runtime.files import CONFIG, WEIGHTS
 from squall.runtime.seeding import seeded
 
 
-class Blueprint(BaseModel):
+class Architecture(BaseModel):
     """How to build a model, short of its weights. `net` is None for a network of the user's own."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -53,17 +53,17 @@ def undefended(model: nn.Module) -> nn.Module:
     return net.without_noise() if isinstance(net, Noisy) else deepcopy(net)
 
 
-def save(folder: Path, weights: Mapping[str, Tensor], blueprint: Blueprint, notes: Mapping[str, Any]) -> None:
+def save(folder: Path, weights: Mapping[str, Tensor], architecture: Architecture, notes: Mapping[str, Any]) -> None:
     """Write a checkpoint. `notes` join the blueprint at the top level of config.json."""
     files.write_tensors(folder / WEIGHTS, weights)
-    files.write_json(folder / CONFIG, {"model": blueprint.model_dump(), **notes})
+    files.write_json(folder / CONFIG, {"model": architecture.model_dump(), **notes})
 
 
-def read_blueprint(folder: Path) -> Blueprint:
+def read_architecture(folder: Path) -> Architecture:
     if folder.is_file():
         raise ValueError(f"{folder} is a file; give the folder that holds {WEIGHTS} and {CONFIG}. No pickle is loaded")
     try:
-        return Blueprint.model_validate(files.read_json(folder / CONFIG).get("model"))
+        return Architecture.model_validate(files.read_json(folder / CONFIG).get("model"))
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, ("model", *fault["loc"])))
@@ -77,16 +77,16 @@ def load(folder: str | Path, net: nn.Module | None = None) -> nn.Module:
     holds no code, so a run that trained a module of your own needs a like one as `net`, which is left unchanged.
     """
     folder = Path(folder).expanduser()
-    blueprint = read_blueprint(folder)
+    architecture = read_architecture(folder)
     with seeded(0, "load"):  # building draws starting weights, which must not use up the host's draws
         if net is not None:
             net = deepcopy(net).to("cpu", torch.float32)
-        elif blueprint.net is None:
+        elif architecture.net is None:
             raise ValueError(f"{folder} holds weights for a module of your own; use squall.load(folder, net=YourNet())")
         else:
-            channels, width = blueprint.shape[0], blueprint.width
-            net = registry.build(blueprint.net, classes=blueprint.outputs, channels=channels, width=width)
-        model = blueprint.defend(net, torch.rand(1, *blueprint.shape))
+            channels, width = architecture.shape[0], architecture.width
+            net = registry.build(architecture.net, classes=architecture.outputs, channels=channels, width=width)
+        model = architecture.defend(net, torch.rand(1, *architecture.shape))
     try:
         model.load_state_dict(files.read_tensors(folder / WEIGHTS))
     except RuntimeError as error:

@@ -63,11 +63,11 @@ def retry_plot(result: Result) -> Markup:
 
 
 def progress_plot(result: Result) -> Markup | None:
-    standing, active = result.extras["progress"].numpy()
+    remaining, active = result.extras["progress"].numpy()
     if not (count := int(np.count_nonzero(active))):
         return None
     drawing, axes = plots.figure("Steps an image, on average", "Images still standing")
-    shares = standing[:count] / result.settings["images"]
+    shares = remaining[:count] / result.settings["images"]
     axes.plot(MARKS[:count], shares, marker="o" if count == 1 else "", label="On the attack's draws", clip_on=False)
     axes.axhline(result.outcomes.resisted.mean(), color=plots.INK, linestyle="--", linewidth=1, label="Scored")
     axes.yaxis.set_major_formatter(PercentFormatter(1))

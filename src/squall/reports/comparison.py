@@ -46,11 +46,11 @@ def links(results: Mapping[str, Result], folder: Path) -> dict[str, str]:
     return {name: Path(os.path.relpath(place / "report.html", folder)).as_posix() for name, place in saved.items()}
 
 
-def write_comparison(comparison: Comparison, folder: Path, claimed: bool = False) -> None:
+def write_comparison(comparison: Comparison, folder: Path, reserved: bool = False) -> None:
     """claimed: the caller has already reserved `folder` for its run."""
     results = comparison.results
-    if not claimed:
-        files.claim(folder, {"compared": sorted(results)}, ("report.html", "table.csv"))
+    if not reserved:
+        files.reserve(folder, {"compared": sorted(results)}, ("report.html", "table.csv"))
     drawing, axes = plots.figure("Submissions of the same image", "Right every time, under attack")
     for name, result in results.items():
         plots.band(axes, list(result.retries["robust"]), list(result.retries["robust"].values()), name)

@@ -18,7 +18,7 @@ Model = Callable[[Tensor], Tensor]
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
+def restoring(model: nn.Module) -> Iterator[None]:
     """Lend `model` to the block with autograd on, and restore its modes, buffers, gradients and generators after.
 
     Norm layers use their stored statistics. Other layers keep their mode, so noise that is on stays on.
@@ -59,14 +59,14 @@ def own_generators(model: nn.Module) -> list[Generator]:
     return [v for v in values if isinstance(v, Generator) and not isinstance(v, random.SystemRandom)]
 
 
-def home(model: nn.Module, images: Tensor) -> tuple[torch.device, torch.dtype]:
+def device_and_dtype(model: nn.Module, images: Tensor) -> tuple[torch.device, torch.dtype]:
     """The device and precision of the model's weights; those of `images` when it has none."""
     tensors = itertools.chain(model.parameters(), model.buffers(), [images])
     first = next(tensor for tensor in tensors if tensor.is_floating_point())
     return first.device, first.dtype
 
 
-def caller(model: Model, dtype: torch.dtype) -> Model:
+def checked(model: Model, dtype: torch.dtype) -> Model:
     """`model` on a copy of the images in its own precision, since it may write to them, giving float32 or wider."""
 
     def call(images: Tensor) -> Tensor:

@@ -133,19 +133,19 @@ def fold(conv: Any, norm: Any) -> None:
 
 def tuned(model: nn.Module, plan: Plan, example: Tensor, noise: TorchFunctionMode | None = None) -> Model:
     """The model's twin under `plan`. It may differ from the model, so check its gradient before relying on it."""
-    twin: Any = model
+    runnable: Any = model
     if plan.fold:
-        twin = frozen_copy(model)
-        for conv, norm in foldable_pairs(twin, example):
+        runnable = frozen_copy(model)
+        for conv, norm in foldable_pairs(runnable, example):
             fold(conv, norm)
     if plan.compile:
-        twin = torch.compile(twin, dynamic=True)
+        runnable = torch.compile(runnable, dynamic=True)
 
     def call(images: Tensor) -> Tensor:
         if plan.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)
         precision = torch.autocast(images.device.type, torch.bfloat16) if plan.bfloat16 else nullcontext()
         with precision, nullcontext() if noise is None or plan.compile else noise:
-            return twin(images)
+            return runnable(images)
 
     return call

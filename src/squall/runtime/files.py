@@ -68,7 +68,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise ValueError(f"{path} is not a whole safetensors file, and Squall loads no pickles: {error}") from None
 
 
-def claim(folder: Path, settings: Mapping[str, Any], writes: Collection[str] = ("[!.]*",)) -> None:
+def reserve(folder: Path, settings: Mapping[str, Any], writes: Collection[str] = ("[!.]*",)) -> None:
     """Reserve `folder` for a run with these settings, or check that the run in it has the same and may be resumed.
 
     writes: patterns for the files that the run may replace. A folder that holds one from elsewhere is refused.

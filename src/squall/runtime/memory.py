@@ -21,7 +21,7 @@ def out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and in_words)
 
 
-class Pieces:
+class MicroBatches:
     """Works through a batch in pieces, which halve for good each time that memory runs out."""
 
     def __init__(self, size: int) -> None:

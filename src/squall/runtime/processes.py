@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """Attacks differentiate the model many times a step, which DistributedDataParallel does not expect. So each
     process keeps a plain model, and the gradients are averaged once a step."""
 
@@ -20,10 +20,10 @@ class Team:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def total(self, values: Tensor) -> Tensor:
+    def sum(self, values: Tensor) -> Tensor:
         """The sum over the processes."""
         if self.size > 1:
             values = values.clone()
@@ -34,16 +34,16 @@ class Team:
         if self.size > 1:
             dist.barrier()
 
-    def follow_leader(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
-            leaders = tensor.detach().contiguous()
-            dist.broadcast(leaders, src=0)
-            tensor.detach().copy_(leaders)
+            values = tensor.detach().contiguous()
+            dist.broadcast(values, src=0)
+            tensor.detach().copy_(values)
 
     def average_gradients(self, parameters: list[nn.Parameter]) -> None:
         if self.size > 1:
             gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-            mean = self.total(torch.cat([gradient.flatten() for gradient in gradients])) / self.size
+            mean = self.sum(torch.cat([gradient.flatten() for gradient in gradients])) / self.size
             for parameter, part in zip(parameters, mean.split([p.numel() for p in parameters]), strict=True):
                 parameter.grad = part.view_as(parameter)
 
@@ -51,7 +51,7 @@ class Team:
         """Give every process the rows of `values` that the others changed. `mine` are this one's, and no other's."""
         if self.size > 1:
             changed = torch.zeros_like(values).index_fill_(0, mine.to(values.device), 1)
-            values.copy_(torch.where(self.total(changed) > 0, self.total(values * changed), values))
+            values.copy_(torch.where(self.sum(changed) > 0, self.sum(values * changed), values))
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:
@@ -70,7 +70,7 @@ def pick_device(device: str | torch.device | None) -> torch.device:
 
 
 @contextmanager
-def assemble(device: str | torch.device | None) -> Iterator[Team]:
+def process_group(device: str | torch.device | None) -> Iterator[ProcessGroup]:
     """Join the launcher's processes, if there are any. A group that the caller made is used, and left standing."""
     chosen = pick_device(device)
     ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
@@ -79,7 +79,7 @@ def assemble(device: str | torch.device | None) -> Iterator[Team]:
             dist.init_process_group(dist.get_default_backend_for_device(chosen))
         try:
             joined = dist.is_available() and dist.is_initialized()
-            yield Team(chosen, dist.get_rank(), dist.get_world_size()) if joined else Team(chosen)
+            yield ProcessGroup(chosen, dist.get_rank(), dist.get_world_size()) if joined else ProcessGroup(chosen)
         finally:
             if ours:
                 dist.destroy_process_group()

@@ -38,33 +38,33 @@ class Folder:
 
     def __init__(self, path: Path, job: Job, trainer: Trainer, limit: int | None) -> None:
         self.path, self.job, self.trainer = path, job, trainer
-        self.team, self.state = trainer.team, trainer.state
+        self.group, self.state = trainer.group, trainer.state
         # Weights are left out: a script that is run again builds its network with other random ones.
         layout = [(name, tuple(value.shape)) for name, value in job.model.state_dict().items()]
         network = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
-        if self.team.leads:
-            run = {"seed": trainer.seed, "limit": limit, "data": job.source.fingerprint(), "network": network}
-            files.claim(path, trainer.recipe.model_dump() | run)
-        self.team.wait()
+        if self.group.is_main:
+            run = {"seed": trainer.seed, "limit": limit, "data": job.dataset.fingerprint(), "network": network}
+            files.reserve(path, trainer.recipe.model_dump() | run)
+        self.group.wait()
         if (path / STATE).exists():
             self.state.read(path / STATE)
             self.publish()
         done = len(self.state.history)
-        if self.team.total(torch.tensor(done, device=self.team.device)) != done * self.team.size:
+        if self.group.sum(torch.tensor(done, device=self.group.device)) != done * self.group.size:
             raise ValueError(f"the processes see different runs in {path}; use a folder that all machines share")
 
     def commit(self) -> None:
-        if self.team.leads:
+        if self.group.is_main:
             self.state.write(self.path / STATE)
         self.publish()
 
     def publish(self) -> None:
-        if self.team.leads:
-            checkpoints.save(self.path, self.state.chosen, self.job.blueprint, self.notes())
+        if self.group.is_main:
+            checkpoints.save(self.path, self.state.chosen, self.job.architecture, self.notes())
             files.write_text(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in self.state.history))
 
     def draw(self, stopped: str = "") -> None:
-        if self.team.leads and self.state.history:
+        if self.group.is_main and self.state.history:
             from squall.reports.curves import write_curves  # Matplotlib is slow to import
 
             write_curves(self.path / CURVES, self.state.history, self.notes(), stopped)
@@ -77,7 +77,7 @@ class Folder:
             "seed": trainer.seed,
             "images": {"training": len(trainer.training), "validation": len(trainer.validation)},
             "plan": asdict(trainer.learner.plan),
-            "device": self.team.device.type,
-            "processes": self.team.size,
+            "device": self.group.device.type,
+            "processes": self.group.size,
             "versions": {"squall": VERSION, "torch": torch.__version__},
         }

@@ -12,12 +12,12 @@ from squall.core.validation import check_classes
 from squall.data import Resize
 from squall.defenses.barrage import barrages_in
 from squall.models import checkpoints, open_model
-from squall.models.checkpoints import Blueprint
+from squall.models.checkpoints import Architecture
 from squall.nets import registry
 from squall.nets.pretrained import Classifier, timm_classifier
 from squall.runtime import files
+from squall.training.datasets import TrainingData, open_training_data
 from squall.training.recipe import Recipe
-from squall.training.sources import Source, open_source
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Job:
     """`model` is Squall's own copy, defended, in float32 on the CPU. `notes` go into its config.json."""
 
     model: nn.Module
-    blueprint: Blueprint
-    source: Source
+    architecture: Architecture
+    dataset: TrainingData
     notes: dict[str, Any]
 
 
@@ -39,21 +39,21 @@ def prepare(model: nn.Module | None, data: Any, recipe: Recipe) -> Job:
     labelled = recipe.objective != "adapt"
     new_head = given is None or (model is None and recipe.net.startswith(registry.TIMM) and recipe.head == "new")
     known_classes = given.classes if given and not new_head else None
-    source = open_source(data, resize, known_classes, labelled)
-    example = next(source.read(torch.arange(1), 1))[0].cpu().float()
+    dataset = open_training_data(data, resize, known_classes, labelled)
+    example = next(dataset.read(torch.arange(1), 1))[0].cpu().float()
     channels, sides = example.shape[1], (example.shape[2], example.shape[3])
 
     if given is None:
-        net = registry.build(recipe.net, classes=source.class_count(), channels=channels, width=width)
+        net = registry.build(recipe.net, classes=dataset.class_count(), channels=channels, width=width)
     else:
         net = given.module
         if new_head:
-            net[1].reset_classifier(source.class_count())  # type: ignore[index]
+            net[1].reset_classifier(dataset.class_count())  # type: ignore[index]
     outputs = count_outputs(net, example)
-    if labelled and source.labels is not None:
-        check_classes(source.labels, outputs)
+    if labelled and dataset.labels is not None:
+        check_classes(dataset.labels, outputs)
 
-    blueprint = Blueprint(
+    architecture = Architecture(
         net=name,
         width=width,
         shape=(channels, *sides),
@@ -61,13 +61,13 @@ def prepare(model: nn.Module | None, data: Any, recipe: Recipe) -> Job:
         barrage=max(recipe.barrage) if isinstance(recipe.barrage, tuple) else recipe.barrage,
         **recipe.model_dump(include={"noise", "rank", "per_layer", "exclude"}),
     )
-    classes = known_classes or (source.classes if labelled else None)
-    resize = source.resize or resize
+    classes = known_classes or (dataset.classes if labelled else None)
+    resize = dataset.resize or resize
     notes = {
         "classes": classes if classes and len(classes) == outputs else None,
         "resize": asdict(resize) if resize else None,
     }
-    return Job(blueprint.defend(net, example), blueprint, source, notes)
+    return Job(architecture.defend(net, example), architecture, dataset, notes)
 
 
 def starting_point(model: nn.Module | None, recipe: Recipe) -> tuple[str | None, int, Classifier | None]:
@@ -82,7 +82,7 @@ def starting_point(model: nn.Module | None, recipe: Recipe) -> tuple[str | None,
         name = recipe.net.removeprefix(registry.TIMM)
         return recipe.net, recipe.width, timm_classifier(name, pretrained=recipe.pretrained)
     if ((folder := Path(recipe.net).expanduser()) / files.SETTINGS).is_file():
-        earlier, run = checkpoints.read_blueprint(folder), open_model(str(folder))
+        earlier, run = checkpoints.read_architecture(folder), open_model(str(folder))
         return earlier.net, earlier.width, replace(run, module=checkpoints.undefended(run.module))
     if recipe.objective == "adapt":
         raise ValueError(f"net={recipe.net!r} is untrained, so it cannot teach; set net to timm:NAME or a run's folder")

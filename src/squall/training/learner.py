@@ -15,10 +15,10 @@ from squall.losses import soft_margin
 from squall.models.checkpoints import split_barrage
 from squall.runtime.calling import Model
 from squall.runtime.fast import DenseNoise, Plan, PooledNoise, has_fast_bfloat16, tuned
-from squall.runtime.memory import Pieces
-from squall.runtime.processes import Team
+from squall.runtime.memory import MicroBatches
+from squall.runtime.processes import ProcessGroup
 from squall.runtime.seeding import seeded
-from squall.training.feed import Batch
+from squall.training.loader import Batch
 from squall.training.recipe import Recipe
 
 # Below this many pixels in a batch, casts and changes of layout cost more than they save.
@@ -73,9 +73,9 @@ def can_compile(device: torch.device) -> bool:
 class Learner:
     """`model` under `plan`, from images to float32 logits. The barrage stays in float32, and is never compiled."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, plan: Plan, team: Team) -> None:
-        self.model, self.plan, self.team, self.device = model, plan, team, team.device
-        self.clip, self.pieces = recipe.clip, Pieces(recipe.batch_size)
+    def __init__(self, model: nn.Module, recipe: Recipe, plan: Plan, group: ProcessGroup) -> None:
+        self.model, self.plan, self.group, self.device = model, plan, group, group.device
+        self.clip, self.micro_batches = recipe.clip, MicroBatches(recipe.batch_size)
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.fixed_norms = [m for m in model.modules() if recipe.keep_statistics and isinstance(m, _BatchNorm)]
         self.switch(training=True)
@@ -122,7 +122,7 @@ class Learner:
 
         Where memory is short, the gradient is added up over pieces of the batch.
         """
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        parameters = [parameter for param_group in optimizer.param_groups for parameter in param_group["params"]]
         count = len(batch.images)
 
         def accumulate(piece: slice) -> Tensor:
@@ -135,8 +135,8 @@ class Learner:
                 losses.append(loss.detach())
             return torch.stack(losses).sum()
 
-        loss, _ = self.pieces.next(accumulate, 0, count)
-        self.team.average_gradients(parameters)
+        loss, _ = self.micro_batches.next(accumulate, 0, count)
+        self.group.average_gradients(parameters)
         if self.clip:
             nn.utils.clip_grad_norm_(parameters, self.clip)
         optimizer.step()

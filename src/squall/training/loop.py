@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from squall.core.validation import at_least
-from squall.runtime.processes import assemble
+from squall.runtime.processes import process_group
 from squall.runtime.seeding import seeded
 from squall.training.folder import Folder, stored_plan
 from squall.training.job import prepare
@@ -64,13 +64,13 @@ def train(
     if limit is not None:
         at_least(2, limit=limit)
     # `inference_mode(False)` also switches gradients back on.
-    with assemble(device) as team, torch.inference_mode(False), seeded(seed, "start"):
+    with process_group(device) as group, torch.inference_mode(False), seeded(seed, "start"):
         job = prepare(model, data, recipe)
         path = None if out is None else Path(out).expanduser()
-        trainer = Trainer(job, recipe, team, seed, limit, stored_plan(path, team.device) if path else None)
+        trainer = Trainer(job, recipe, group, seed, limit, stored_plan(path, group.device) if path else None)
         folder = Folder(path, job, trainer, limit) if path else None
-        run(trainer, folder, progress if progress and team.leads else lambda _: None)
-        team.wait()
+        run(trainer, folder, progress if progress and group.is_main else lambda _: None)
+        group.wait()
     job.model.load_state_dict(trainer.state.chosen)
     return job.model.to("cpu" if model is None else next(model.parameters(), torch.empty(0)).device).eval()
 

@@ -11,11 +11,11 @@ from squall.attacks.loop import ascend
 from squall.attacks.rules import Steepest
 from squall.core import threats
 from squall.core.threats import per_image
-from squall.losses import Loss, cross_entropy, log_mean_softmax, pick, rivals, soft_margin
+from squall.losses import Loss, cross_entropy, log_mean_softmax, pick, soft_margin, without_label
 from squall.models.checkpoints import undefended
 from squall.nets.attacker import Attacker
-from squall.training.feed import Batch
 from squall.training.learner import Learner
+from squall.training.loader import Batch
 from squall.training.recipe import Recipe
 
 
@@ -66,12 +66,12 @@ class Objective(nn.Module):
             source = Backprop(self.learner, loss, self.recipe.draws)
             return ascend(source, rule, threat, images, labels, steps=self.recipe.steps, start=start)
 
-    def peek(self, images: Tensor) -> Tensor:
+    def eval_logits(self, images: Tensor) -> Tensor:
         """The logits that an attacker would see."""
         with self.learner.frozen(), torch.no_grad():
             return self.learner(images)
 
-    def nudged(self, images: Tensor) -> Tensor:
+    def near_start(self, images: Tensor) -> Tensor:
         """A start just off the images, where a divergence has a gradient."""
         return self.threat.project(images + 0.001 * torch.randn_like(images), images)
 
@@ -102,7 +102,9 @@ class Trades(Objective):
 
     def forward(self, batch: Batch) -> Tensor:
         # The attack carries the clean logits where it would carry labels.
-        attacked = self.attack(batch.images, self.peek(batch.images), divergence, start=self.nudged(batch.images))
+        attacked = self.attack(
+            batch.images, self.eval_logits(batch.images), divergence, start=self.near_start(batch.images)
+        )
         clean = self.learner(batch.images)
         drift = divergence(self.learner(attacked), clean)
         return (cross_entropy(clean, batch.labels) + self.recipe.beta * drift).mean()
@@ -113,9 +115,9 @@ class Mart(Objective):
 
     def forward(self, batch: Batch) -> Tensor:
         images, labels, _ = batch
-        attacked = self.learner(self.attack(images, labels, start=self.nudged(images)))
+        attacked = self.learner(self.attack(images, labels, start=self.near_start(images)))
         clean = self.learner(images)
-        boosted = cross_entropy(attacked, labels) - (1.0001 - rivals(attacked.softmax(1), labels).amax(1)).log()
+        boosted = cross_entropy(attacked, labels) - (1.0001 - without_label(attacked.softmax(1), labels).amax(1)).log()
         doubt = 1 - pick(clean.softmax(1), labels)
         return (boosted + self.recipe.beta * divergence(attacked, clean) * doubt).mean()
 
@@ -133,7 +135,7 @@ class Mma(Objective):
 
     def forward(self, batch: Batch) -> Tensor:
         images, labels, places = batch
-        right = soft_margin(self.peek(images), labels) < 0
+        right = soft_margin(self.eval_logits(images), labels) < 0
         eps = self.radii[places].clamp_min(self.floor)
         offset = self.attack(images, labels, soft_margin, eps=eps, step_size=2.5 * eps / self.recipe.steps) - images
         direction = offset / per_image(self.threat.distance(offset).clamp_min(1e-12))
@@ -151,7 +153,7 @@ class Mma(Objective):
         high = low + 1.05 * self.max_eps
         for _ in range(self.BISECTIONS):
             middle = (low + high) / 2
-            right = soft_margin(self.peek((images + per_image(middle) * direction).clamp(0, 1)), labels) < 0
+            right = soft_margin(self.eval_logits((images + per_image(middle) * direction).clamp(0, 1)), labels) < 0
             low, high = torch.where(right, middle, low), torch.where(right, high, middle)
         return high
 
@@ -168,7 +170,7 @@ class Iaat(Objective):
 
     def forward(self, batch: Batch) -> Tensor:
         images, labels, places = batch
-        right = self.peek(images).argmax(1) == labels
+        right = self.eval_logits(images).argmax(1) == labels
         eps = self.radii[places]
         if self.progress < self.recipe.fixed_eps_until:
             eps = eps * right
@@ -182,7 +184,7 @@ class Iaat(Objective):
         return self.attack(batch.images, batch.labels, eps=eps, step_size=(eps / 5).clamp_min(self.recipe.stride))
 
     def withstands(self, batch: Batch, eps: Tensor) -> Tensor:
-        return self.peek(self.attack_at(batch, eps)).argmax(1) == batch.labels
+        return self.eval_logits(self.attack_at(batch, eps)).argmax(1) == batch.labels
 
 
 class L2l(Objective):
@@ -244,12 +246,12 @@ class Adapt(Objective):
         self.teacher = undefended(self.learner.model).eval().requires_grad_(False)
 
     def forward(self, batch: Batch) -> Tensor:
-        return divergence(self.learner(batch.images), self.lesson(batch.images)).mean()
+        return divergence(self.learner(batch.images), self.teacher_logits(batch.images)).mean()
 
     def truth(self, batch: Batch) -> Tensor:
-        return self.lesson(batch.images).argmax(1)
+        return self.teacher_logits(batch.images).argmax(1)
 
-    def lesson(self, images: Tensor) -> Tensor:
+    def teacher_logits(self, images: Tensor) -> Tensor:
         return self.learner.run(self.teacher, images)
 
 

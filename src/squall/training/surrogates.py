@@ -56,7 +56,7 @@ def train_surrogates(
 
     folder = Path(out)
     settings = {"images": len(images), "shape": shape, "steps": steps, "batch_size": batch_size, "lr": lr, "seed": seed}
-    files.claim(folder, settings | {"transforms": [transform.name for transform in chosen]})
+    files.reserve(folder, settings | {"transforms": [transform.name for transform in chosen]})
     surrogates, errors = Surrogates(shape[0], {}), {}
     if (folder / files.CONFIG).exists():
         surrogates, errors = Surrogates.load(folder), files.read_json(folder / files.CONFIG)["training"]["errors"]

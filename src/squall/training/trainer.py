@@ -13,11 +13,11 @@ from squall.attacks.rules import Steepest
 from squall.defenses.noise import Noisy
 from squall.losses import cross_entropy
 from squall.runtime.fast import Plan
-from squall.runtime.processes import Team
+from squall.runtime.processes import ProcessGroup
 from squall.runtime.seeding import seeded
-from squall.training.feed import Feed, augment, split
 from squall.training.job import Job
 from squall.training.learner import Learner, choose_plan
+from squall.training.loader import Loader, augment, split
 from squall.training.objectives import OBJECTIVES
 from squall.training.optimizers import learning_rate, make_optimizer
 from squall.training.recipe import Recipe
@@ -32,44 +32,52 @@ class Trainer:
     """A job's model with all that trains it. Each epoch seeds its own draws, apart on each process."""
 
     def __init__(
-        self, job: Job, recipe: Recipe, team: Team, seed: int, limit: int | None = None, plan: Plan | None = None
+        self,
+        job: Job,
+        recipe: Recipe,
+        group: ProcessGroup,
+        seed: int,
+        limit: int | None = None,
+        plan: Plan | None = None,
     ) -> None:
-        self.recipe, self.team, self.seed = recipe, team, seed
-        self.model = job.model.to(team.device)
-        parts = split(job.source.count, recipe.validation, limit, seed)
-        self.size = min(recipe.batch_size, len(parts[0])) // team.size  # of one process's share of a batch
+        self.recipe, self.group, self.seed = recipe, group, seed
+        self.model = job.model.to(group.device)
+        parts = split(job.dataset.count, recipe.validation, limit, seed)
+        self.size = min(recipe.batch_size, len(parts[0])) // group.size  # of one process's share of a batch
         if self.size < 2:
             raise ValueError(
                 f"{len(parts[0])} training images at batch_size={recipe.batch_size} leave fewer than 2 a step for each"
-                f" of {team.size} processes; give more images or a larger batch_size"
+                f" of {group.size} processes; give more images or a larger batch_size"
             )
-        self.steps = len(parts[0]) // (self.size * team.size)
-        self.training, self.validation = (Feed(job.source, rows, job.blueprint.outputs, team.device) for rows in parts)
+        self.steps = len(parts[0]) // (self.size * group.size)
+        self.training, self.validation = (
+            Loader(job.dataset, rows, job.architecture.outputs, group.device) for rows in parts
+        )
 
         first = next(self.training.batches(torch.arange(self.size), self.size)).images
         passes = 1 if recipe.objective in ("clean", "adapt") else 1 + recipe.steps * recipe.draws
         pixels = recipe.epochs * self.steps * passes * first[:, 0].numel()
-        plan = plan or choose_plan(self.model, recipe, first, pixels, known=job.blueprint.net is not None)
-        self.learner = Learner(self.model, recipe, plan, team)
+        plan = plan or choose_plan(self.model, recipe, first, pixels, known=job.architecture.net is not None)
+        self.learner = Learner(self.model, recipe, plan, group)
         self.optimizer = make_optimizer(self.model, recipe)
         self.objective = OBJECTIVES[recipe.objective](recipe, self.learner, len(self.training), first.shape[1])
-        self.objective.to(team.device)
+        self.objective.to(group.device)
         self.state = State(self.model, self.objective, [self.optimizer, *self.objective.optimizers])
-        team.follow_leader([*self.model.state_dict().values(), *self.objective.state_dict().values()])
+        group.broadcast([*self.model.state_dict().values(), *self.objective.state_dict().values()])
 
     def fit(self, epoch: int, on_step: Callable[[int], None]) -> float:
         """Train for an epoch, counted from 0, and return its mean loss; or infinity, as soon as it has diverged."""
-        recipe, team = self.recipe, self.team
+        recipe, group = self.recipe, self.group
         with seeded(self.seed, "order", epoch):
             order = torch.randperm(len(self.training))
         # Leaving out the short last batch keeps every shape fixed. Each epoch leaves out other images.
-        mine = order[: self.steps * self.size * team.size][team.rank :: team.size]
-        total = torch.zeros((), device=team.device)
-        with seeded(self.seed, "train", epoch, team.rank):
+        mine = order[: self.steps * self.size * group.size][group.rank :: group.size]
+        total = torch.zeros((), device=group.device)
+        with seeded(self.seed, "train", epoch, group.rank):
             for step, batch in enumerate(self.training.batches(mine, self.size), start=1):
                 self.objective.progress = (epoch + (step - 0.5) / self.steps) / recipe.epochs
-                for group in self.optimizer.param_groups:
-                    group["lr"] = learning_rate(recipe, self.objective.progress)
+                for param_group in self.optimizer.param_groups:
+                    param_group["lr"] = learning_rate(recipe, self.objective.progress)
                 batch = batch._replace(images=augment(batch.images, recipe.shift, recipe.flip))
                 total += self.learner.descend(self.objective, batch, self.optimizer)
                 self.objective.after_step(batch)
@@ -82,11 +90,11 @@ class Trainer:
     def agree(self, mine: Tensor) -> None:
         """Make what each process has kept for itself the same on all, so that the leader's state is the whole run's."""
         for rows in self.objective.buffers(recurse=False):
-            self.team.merge_rows(rows, mine)
-        self.team.follow_leader([*self.model.buffers(), *self.objective.buffers()])
+            self.group.merge_rows(rows, mine)
+        self.group.broadcast([*self.model.buffers(), *self.objective.buffers()])
 
     def mean(self, value: Tensor) -> float:
-        return float(self.team.total(value)) / self.team.size
+        return float(self.group.sum(value)) / self.group.size
 
     def diverged(self, loss: Tensor) -> bool:
         # The last step can ruin the weights after the last loss was computed.
@@ -96,11 +104,11 @@ class Trainer:
     def measure(self, epoch: int) -> dict[str, Any]:
         """Accuracy on the held-out images, and whatever else the log keeps of the model as it is now."""
         row: dict[str, Any] = {"lr": self.optimizer.param_groups[0]["lr"]}
-        with seeded(self.seed, "validate", epoch, self.team.rank):
+        with seeded(self.seed, "validate", epoch, self.group.rank):
             if len(self.validation):
                 row |= self.accuracy(self.validation, len(self.validation), self.recipe.validation_steps)
             if self.recipe.guard:
-                row["guard"] = self.accuracy(self.training, self.size * self.team.size, GUARD_STEPS)["attacked"]
+                row["guard"] = self.accuracy(self.training, self.size * self.group.size, GUARD_STEPS)["attacked"]
         for noisy in self.model.modules():
             if isinstance(noisy, Noisy):
                 row.setdefault("noise", {}).update({name: noise.size() for name, noise in noisy.noises().items()})
@@ -108,17 +116,17 @@ class Trainer:
             row["radius"] = float(radii.mean())
         return row
 
-    def accuracy(self, feed: Feed, count: int, steps: int) -> dict[str, float]:
+    def accuracy(self, loader: Loader, count: int, steps: int) -> dict[str, float]:
         """On the first `count` images: clean, and under `steps` of plain PGD, scored on a draw of its own."""
         model, threat = self.learner.deployed, self.objective.threat
-        size = min(self.size, self.learner.pieces.size)
-        right = torch.zeros(2 if steps else 1, device=self.team.device)
+        size = min(self.size, self.learner.micro_batches.size)
+        right = torch.zeros(2 if steps else 1, device=self.group.device)
         with self.learner.frozen(), torch.no_grad():
-            for batch in feed.batches(torch.arange(count)[self.team.rank :: self.team.size], size):
+            for batch in loader.batches(torch.arange(count)[self.group.rank :: self.group.size], size):
                 labels, versions = self.objective.truth(batch), [batch.images]
                 if steps:
                     source, rule = Backprop(model, cross_entropy), Steepest(2.5 * self.recipe.eps / steps)
                     versions.append(ascend(source, rule, threat, batch.images, labels, steps=steps))
                 right += torch.stack([(model(images).argmax(1) == labels).sum() for images in versions])
-        totals = self.team.total(right).tolist()
+        totals = self.group.sum(right).tolist()
         return {name: total / count for name, total in zip(("clean", "attacked"), totals, strict=False)}

@@ -8,7 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from squall.transforms.ops import DUST, broadcast, clip, elementwise, mix_channels, needs_gradient, upload, with_slope
+from squall.transforms.ops import (
+    ROUNDING_TOLERANCE,
+    broadcast,
+    clip,
+    elementwise,
+    mix_channels,
+    needs_gradient,
+    upload,
+    with_slope,
+)
 from squall.transforms.parameters import Uniform
 from squall.transforms.transform import Transform
 
@@ -33,11 +42,11 @@ def hsv(images: Tensor, shift: Tensor) -> Tensor:
     least = torch.lerp(red, lesser, (red.detach() - lesser.detach()).ge_(0))
     chroma = value - least
     # The hue lies 0 to 3 sixths of a turn from red: forwards, or backwards if blue exceeds green.
-    sixths = ((value - red) + (greater - least) + (lesser - least)) / _at_least(chroma, DUST)
-    hue = torch.addcmul(backwards, 1 / 6 - backwards / 3, sixths) * chroma.detach().clone().gt_(DUST)
+    sixths = ((value - red) + (greater - least) + (lesser - least)) / _at_least(chroma, ROUNDING_TOLERANCE)
+    hue = torch.addcmul(backwards, 1 / 6 - backwards / 3, sixths) * chroma.detach().clone().gt_(ROUNDING_TOLERANCE)
 
     hue, saturation, value = clip(
-        torch.cat([hue, chroma / _at_least(value, DUST), value], 1) + broadcast(shift, images)
+        torch.cat([hue, chroma / _at_least(value, ROUNDING_TOLERANCE), value], 1) + broadcast(shift, images)
     ).split(1, 1)
     peaks, signs, offsets = upload(np.array([[3, 2, 4], [-1, 1, 1], [2, -1, -1]]), images)[:, :, None, None]
     lack = clip(torch.addcmul(offsets, signs, (6 * hue - peaks).abs()))

@@ -10,7 +10,16 @@ import torch
 from torch import Tensor
 
 from squall.transforms import kernels
-from squall.transforms.ops import DUST, by_case, mirrored, per_plane, pick_ranks, sort_rows, upload, with_gradient
+from squall.transforms.ops import (
+    ROUNDING_TOLERANCE,
+    by_case,
+    mirrored,
+    per_plane,
+    pick_ranks,
+    sort_rows,
+    upload,
+    with_gradient,
+)
 from squall.transforms.parameters import Coin, Integers, Pixels, Uniform
 from squall.transforms.transform import Transform
 
@@ -26,7 +35,7 @@ def equalize(images: Tensor, bins: Tensor) -> Tensor:
     values = images.detach().flatten(2)
     count = upload(bins, images)[:, None, None]
     low, span = _extent(values)
-    flat = span < DUST  # A flat channel sits in the middle of a range of 1.
+    flat = span < ROUNDING_TOLERANCE  # A flat channel sits in the middle of a range of 1.
     scale = count / span.masked_fill(flat, 1)
     position = (values - (low - flat / 2)).mul_(scale)
 
@@ -61,8 +70,8 @@ def _stretch(per_channel: bool, images: Tensor, quantiles: Tensor) -> Tensor:
     ranks = upload(np.concatenate([np.floor(position), np.ceil(position)], 1), images, torch.int64)
     below, above = pick_ranks(values, sort_rows(values), ranks).split(2, 1)
     black, white = torch.lerp(below, above, upload(position % 1, images)).split(1, 1)
-    flat = white - black < DUST
-    scale = ~flat / (white - black).clamp(min=DUST)
+    flat = white - black < ROUNDING_TOLERANCE
+    scale = ~flat / (white - black).clamp(min=ROUNDING_TOLERANCE)
     return (values * scale).add_(black * (flat.to(scale.dtype) - scale)).view_as(images)
 
 
@@ -75,7 +84,7 @@ def _extent(values: Tensor) -> tuple[Tensor, Tensor]:
 def _normalized(planes: Tensor) -> tuple[Tensor, Tensor]:
     """`(P, H, W)` planes stretched to fill [0, 1], and the factor that it took. Flat planes stay as they are."""
     low, span = (part[:, None] for part in _extent(planes.flatten(1)))
-    flat = span < DUST
+    flat = span < ROUNDING_TOLERANCE
     scale = 1 / span.masked_fill(flat, 1)
     return (planes - low.masked_fill(flat, 0)).mul_(scale), scale
 
@@ -85,7 +94,7 @@ def _clahe(per_channel: bool, images: Tensor, kernel: Tensor, limit: Tensor) -> 
         return _equalize_tiles(images, kernel, limit)
     value = images.amax(1, keepdim=True)
     # A new value at the same hue and saturation scales all three channels. Black counts as grey.
-    return (1 - (value - images) / value.clamp(min=DUST)) * _equalize_tiles(value, kernel, limit)
+    return (1 - (value - images) / value.clamp(min=ROUNDING_TOLERANCE)) * _equalize_tiles(value, kernel, limit)
 
 
 def _equalize_tiles(images: Tensor, kernel: Tensor, limit: Tensor) -> Tensor:

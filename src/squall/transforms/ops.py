@@ -11,7 +11,7 @@ from torch import Tensor
 
 from squall.transforms import kernels
 
-DUST = 1e-5  # Differences this small are rounding errors, not features of an image.
+ROUNDING_TOLERANCE = 1e-5  # Differences this small are rounding errors, not features of an image.
 
 
 def upload(values: Tensor | np.ndarray, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

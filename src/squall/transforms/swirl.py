@@ -5,7 +5,7 @@ from math import inf, log
 import torch
 from torch import Tensor
 
-from squall.transforms.ops import DUST, elementwise, sample, upload
+from squall.transforms.ops import ROUNDING_TOLERANCE, elementwise, sample, upload
 from squall.transforms.parameters import Pixels, Uniform
 from squall.transforms.transform import Transform
 
@@ -16,7 +16,7 @@ def swirl(images: Tensor, strength: Tensor, center: Tensor, radius: Tensor) -> T
     column, row = upload(center, images)[:, :, None, None].unbind(1)
     across = torch.arange(width, device=images.device) - column
     down = torch.arange(height, device=images.device)[:, None] - row
-    decay = upload(-5 / log(2) ** 2 / radius.clamp(min=DUST), images)[:, None, None]
+    decay = upload(-5 / log(2) ** 2 / radius.clamp(min=ROUNDING_TOLERANCE), images)[:, None, None]
     # The clamp keeps the far field clear of subnormal numbers, which are slow.
     angle = (across.square() + down.square()).sqrt_().mul_(decay).clamp_(min=-30).exp2_()
     angle *= upload(strength, images)[:, None, None]

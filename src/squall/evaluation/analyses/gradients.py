@@ -40,7 +40,7 @@ class GradientStatistics:
         from squall.reports.sweeps import write_gradients
 
         folder = Path(folder).expanduser()
-        files.claim(folder, {"gradients": self.summary()["norm"]["mean"]}, ("table.csv", "by_step.csv", "*s.png"))
+        files.reserve(folder, {"gradients": self.summary()["norm"]["mean"]}, ("table.csv", "by_step.csv", "*s.png"))
         write_gradients(self, folder)
 
 
@@ -62,7 +62,7 @@ def gradient_statistics(
         for chunk in batches.chunks(batch_size(next(batches.chunks(1)).images)):
             with attack.task(model, chunk.images, chunk.labels, threat, None, derive(seed, chunk.number)) as task:
                 log = GradientLog()
-                (attack if task.random else replace(attack, draws=1)).run(replace(task, observer=log))
+                (attack if task.random else replace(attack, draws=1)).run(replace(task, on_reading=log))
             parts.append([torch.stack(log.norms, 1).cpu(), torch.stack(log.cosines, 1).cpu()])
     return GradientStatistics(*(torch.cat(column) for column in zip(*parts, strict=True)))
 

@@ -33,12 +33,12 @@ class Sweep:
         from squall.reports.sweeps import write_sweep
 
         folder = Path(folder).expanduser()
-        claim(folder, self.over)
+        reserve(folder, self.over)
         write_sweep(self, folder)
 
 
-def claim(folder: Path, over: str) -> None:
-    files.claim(folder, {"sweep": over}, ("table.csv", "plot.png"))
+def reserve(folder: Path, over: str) -> None:
+    files.reserve(folder, {"sweep": over}, ("table.csv", "plot.png"))
 
 
 def sweep(
@@ -70,7 +70,7 @@ def sweep(
     threats = {value: replace(threat, eps=value) if over == "eps" else threat for value in values}
     folder = None if out is None else Path(out).expanduser()
     if folder is not None:
-        claim(folder, over)
+        reserve(folder, over)
 
     results = {}
     for value in sorted(threats):

@@ -5,13 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from squall.transforms.fft import filter_frequencies
-from squall.transforms.ops import DUST, upload
+from squall.transforms.ops import ROUNDING_TOLERANCE, upload
 
 
 def gaussian_blur(images: Tensor, sigma: Tensor) -> Tensor:
     """Blur each channel by a Gaussian that is cut off at four `sigma`, with the edge pixels repeated outwards."""
     channels, height, width = images.shape[1:]
-    deviation = np.maximum(sigma.numpy()[:, :channels, None].astype(float), DUST)
+    deviation = np.maximum(sigma.numpy()[:, :channels, None].astype(float), ROUNDING_TOLERANCE)
     reach = np.floor(4 * deviation + 0.5)
     margin = int(reach.max())
     places = np.arange(-margin, margin + 1)

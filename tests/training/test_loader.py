@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 import squall
 from squall.data import ImageSet
 from squall.models import open_model
-from squall.training.feed import augment, split
+from squall.training.loader import augment, split
 
 
 @pytest.fixture
@@ -37,13 +37,13 @@ def test_every_form_of_data_trains_to_the_same_bits(net, pixels, quick, tmp_path
         DataLoader(TensorDataset(images, labels), batch_size=7, shuffle=True),
     ]
     for room in (1 << 30, 0):
-        monkeypatch.setattr("squall.training.feed.HELD_BYTES", room)
+        monkeypatch.setattr("squall.training.loader.HELD_BYTES", room)
         assert [same_weights(squall.train(net, data, **quick), held) for data in forms] == [True] * len(forms)
 
 
 def test_data_too_large_to_hold_is_read_a_batch_at_a_time(net, folders, quick, monkeypatch):
     sizes, load = [], ImageSet.load
-    monkeypatch.setattr("squall.training.feed.HELD_BYTES", 100)
+    monkeypatch.setattr("squall.training.loader.HELD_BYTES", 100)
     monkeypatch.setattr(ImageSet, "read", None)
     monkeypatch.setattr(ImageSet, "load", lambda self, rows: sizes.append(len(rows)) or load(self, rows))
     squall.train(net, folders, **quick)

@@ -18,7 +18,7 @@ from squall.runtime import files
 IMAGES = "adversarial"
 
 
-class Store:
+class Records:
     """Records by chunk number. In a `folder`, their images are read only when they are asked for."""
 
     def __init__(self, folder: Path | None = None) -> None:
@@ -26,10 +26,10 @@ class Store:
         self.held: dict[int, dict[str, Tensor]] = {}
 
     @classmethod
-    def temporary(cls) -> "Store":
-        store = cls(Path(tempfile.mkdtemp(prefix="squall-")))
-        weakref.finalize(store, shutil.rmtree, str(store.folder), ignore_errors=True)
-        return store
+    def temporary(cls) -> "Records":
+        records = cls(Path(tempfile.mkdtemp(prefix="squall-")))
+        weakref.finalize(records, shutil.rmtree, str(records.folder), ignore_errors=True)
+        return records
 
     def paths(self) -> dict[int, Path]:
         found = self.folder.glob("[0-9]*.safetensors") if self.folder else ()
@@ -41,7 +41,7 @@ class Store:
         else:
             files.write_tensors(self.folder / f"{number:06}.safetensors", record)
 
-    def records(self) -> Iterator[dict[str, NDArray[Any]]]:
+    def read(self) -> Iterator[dict[str, NDArray[Any]]]:
         """Each record in order, without its images."""
         for record in self.held.values():
             yield {name: values.numpy() for name, values in record.items() if name != IMAGES}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from squall.core.validation import check_classes
 from squall.runtime.seeding import seeded
-from squall.training.sources import Source
+from squall.training.datasets import TrainingData
 
 HELD_BYTES = 1 << 30
 
@@ -20,12 +20,12 @@ class Batch(NamedTuple):
     places: Tensor  # (N,), each image's place in its feed
 
 
-class Feed:
+class Loader:
     """Some `rows` of a source, for a model with `outputs` classes."""
 
-    def __init__(self, source: Source, rows: Tensor, outputs: int, device: torch.device) -> None:
-        self.source, self.rows, self.outputs, self.device = source, rows, outputs, device
-        whole = source.whole(rows, HELD_BYTES) if len(rows) else None
+    def __init__(self, dataset: TrainingData, rows: Tensor, outputs: int, device: torch.device) -> None:
+        self.dataset, self.rows, self.outputs, self.device = dataset, rows, outputs, device
+        whole = dataset.whole(rows, HELD_BYTES) if len(rows) else None
         self.held = None if whole is None else [part.to(device) for part in whole]
 
     def __len__(self) -> int:
@@ -41,7 +41,7 @@ class Feed:
                 images, labels = (part[index] for part in self.held)
                 yield Batch(images / 255 if images.dtype == torch.uint8 else images.float(), labels, index)
             return
-        for index, (images, labels) in zip(indices, self.source.read(self.rows[order], size), strict=True):
+        for index, (images, labels) in zip(indices, self.dataset.read(self.rows[order], size), strict=True):
             check_classes(labels, self.outputs)
             yield Batch(self.send(images.float()), self.send(labels), index)
 

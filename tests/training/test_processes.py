@@ -13,7 +13,7 @@ from torch import nn
 
 import squall
 from squall.runtime import files
-from squall.runtime.processes import assemble
+from squall.runtime.processes import process_group
 from squall.training.folder import Folder
 
 PLAIN = {"objective": "clean", "shift": 0, "flip": False, "epochs": 2, "batch_size": 32, "device": "cpu"}
@@ -86,5 +86,5 @@ def test_a_team_resumes_to_the_same_bits_with_every_processs_radii(out):
 
 
 if __name__ == "__main__":
-    with assemble("cpu"):
+    with process_group("cpu"):
         work(Path(sys.argv[1]))

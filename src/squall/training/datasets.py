@@ -16,14 +16,14 @@ from squall.data import Batches, ImageSet, Resize, open_data
 from squall.data.batches import reloaded
 from squall.data.folders import IMAGE_SUFFIXES
 from squall.data.labels import Numbered
-from squall.data.listing import Files, Listing, is_litter
+from squall.data.listing import Files, Listing, is_system_file
 from squall.runtime.seeding import derive, seeded
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 BLOCK = 256
 
 
-class Source(ABC):
+class TrainingData(ABC):
     """`count` labelled images. `labels` is None where only reading every image would tell them."""
 
     count: int
@@ -55,7 +55,7 @@ class Source(ABC):
         return max(int(labels.max()) for _, labels in self.read(torch.arange(self.count), BLOCK)) + 1
 
 
-class ArraySource(Source):
+class ArrayData(TrainingData):
     """A tensor, or an array that may be mapped from a file larger than memory."""
 
     labels: Tensor
@@ -77,7 +77,7 @@ class ArraySource(Source):
         return images if images.dtype == torch.uint8 else as_images(images), self.labels[rows]
 
 
-class FileSource(Source):
+class FileData(TrainingData):
     labels: Tensor
 
     def __init__(self, images: ImageSet) -> None:
@@ -95,7 +95,7 @@ class FileSource(Source):
         return self.images.fingerprint()
 
 
-class DatasetSource(Source):
+class DatasetData(TrainingData):
     """A torch Dataset, read afresh each epoch since it may augment. A loader lends its workers and its collation."""
 
     def __init__(self, data: Any) -> None:
@@ -117,25 +117,27 @@ class DatasetSource(Source):
         return ((chunk.images, chunk.labels) for chunk in Batches(data).chunks(size))
 
 
-def open_source(data: Any, resize: Resize | None, classes: list[str] | None, labelled: bool) -> Source:
+def open_training_data(data: Any, resize: Resize | None, classes: list[str] | None, labelled: bool) -> TrainingData:
     """`resize` and `classes` apply to a path. Where labels are not needed, bare images get the label 0."""
     if isinstance(data, str | Path):
         loose = None if labelled else loose_images(Path(data).expanduser(), resize)
-        return FileSource(loose or open_data(data, "train", resize=resize, classes=classes if labelled else None))
+        return FileData(loose or open_data(data, "train", resize=resize, classes=classes if labelled else None))
     if isinstance(data, ImageSet):
-        return FileSource(data)
+        return FileData(data)
     if isinstance(data, Tensor | np.ndarray):
         if labelled:
             raise ValueError("the images have no labels; give data=(images, labels)")
-        return ArraySource(data, torch.zeros(len(data), dtype=torch.long))
+        return ArrayData(data, torch.zeros(len(data), dtype=torch.long))
     if isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[0], Tensor | np.ndarray):
-        return ArraySource(*data)
-    return DatasetSource(data)
+        return ArrayData(*data)
+    return DatasetData(data)
 
 
 def loose_images(folder: Path, resize: Resize | None) -> ImageSet | None:
     """The images that lie directly in `folder`, if any do."""
-    files = (file for file in folder.glob("*") if file.suffix.lower() in IMAGE_SUFFIXES and not is_litter(file.name))
+    files = (
+        file for file in folder.glob("*") if file.suffix.lower() in IMAGE_SUFFIXES and not is_system_file(file.name)
+    )
     if not (names := sorted(file.name for file in files)):
         return None
     zeros = torch.zeros(len(names), dtype=torch.long)
