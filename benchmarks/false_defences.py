@@ -14,7 +14,8 @@ import peers
 import subjects
 import torch
 from harness import publish
-from zoo import ZOO, Step
+from zoo import ZOO
+from zoo.parts import Step
 
 import squall
 from squall.runtime.calling import randomness

@@ -1,10 +1,17 @@
+import os
+
 import pytest
+import torch
 from torch import nn
 
 import squall
 from squall.cli import main
 from squall.data import digits
 from squall.runtime.seeding import seeded
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have the cores between them
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -30,6 +30,18 @@ def load():
     net.load_state_dict(load_file("net.safetensors"))
     return net.eval()
 """
+ABSTAINING = """
+class Unsure(torch.nn.Module):
+    classes = [*Net.classes, "unsure"]
+
+    def __init__(self):
+        super().__init__()
+        self.net = load()
+
+    def forward(self, x):
+        logits = self.net(x)
+        return torch.cat([logits, logits.mean(1, keepdim=True) + 0.3], 1)
+"""
 AUDIT = ("audit", "net.py:load", "data", "--eps", "2/255", "--effort", "quick")
 
 
@@ -96,6 +108,25 @@ def test_defences_can_be_added_swept_compared_and_diagnosed(squall_command, tmp_
     assert (status, "L∞ 4/255" in out) == (0, True)
     status, out, _ = squall_command("gradients", *AUDIT[1:5], "--steps", 3, "--draws", 2, "--out", "gradients")
     assert (status, "cosine" in out) == (0, True)
+
+
+def test_candidates_and_an_output_that_rejects(squall_command, tmp_path):
+    assert squall_command(*AUDIT, "--out", "strong")[0] == 0
+    weak = ("--attack", "pgd:steps=1,step_size=1e-5", "--no-checks", "--json")
+    alone = json.loads(squall_command(*AUDIT, "--out", "weak", *weak)[1])
+    helped = json.loads(
+        squall_command(*AUDIT, "--out", "helped", *weak, "--candidates", "strong/adversarial.safetensors")[1]
+    )
+    assert helped["robust"]["value"] == pytest.approx(squall.Result.load("strong").robust.value, abs=0.03)
+    assert helped["robust"]["value"] < alone["robust"]["value"] - 0.1
+    assert {check["status"] for check in alone["checks"]} == {"skipped"}
+
+    (tmp_path / "unsure.py").write_text(MODEL + ABSTAINING)
+    status, out, _ = squall_command("audit", "unsure.py:Unsure", *AUDIT[2:], "--reject", "unsure", "--out", "unsure")
+    assert (status, "Wrong but accepted" in out) == (0, True)
+    assert squall.Result.load("unsure").rejected.value > 0
+    status, _, err = squall_command(*AUDIT, "--reject", "maybe", "--out", "maybe")
+    assert (status, "'maybe' is neither" in err) == (2, True)
 
 
 def test_predict_preview_and_surrogates(squall_command, tmp_path):

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from toys import Wrapped
 
-from squall import Linf, inject_noise
-from squall.attacks import planning
-from squall.attacks.task import Task
+from squall import inject_noise
+from squall.runtime import planner
+from squall.runtime.calling import user_model
 from squall.runtime.fast import Plan, PooledNoise, tuned
 from squall.runtime.seeding import seeded
 
@@ -27,9 +27,9 @@ def network():
 IMAGES = torch.rand(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
 
-def chosen(model, passes=10**5, **options):
-    task = Task(model, IMAGES, torch.zeros(4, dtype=torch.long), Linf(0.03), random=False)
-    return planning.choose_fast_copy(model, task, passes, **options)
+def chosen(model, passes=10**5, exact=False, **options):
+    with user_model(model, IMAGES) as user:
+        return planner.plan_attack(user, IMAGES, passes, exact=exact, **options)
 
 
 def test_folding_keeps_noisy_weights_exact_and_skips_the_norms(monkeypatch):
@@ -43,16 +43,16 @@ def test_folding_keeps_noisy_weights_exact_and_skips_the_norms(monkeypatch):
 
 
 def test_bfloat16_is_used_only_on_fit_hardware_and_large_jobs(monkeypatch):
-    monkeypatch.setattr(planning, "has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr(planner, "has_fast_bfloat16", lambda device: True)
     assert chosen(network()).plan == Plan(bfloat16=True, channels_last=True, fold=True)
     assert chosen(network(), passes=10).plan == Plan()
     assert not chosen(network(), exact=True).plan.bfloat16
-    monkeypatch.setattr(planning, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(planner, "has_fast_bfloat16", lambda device: False)
     assert chosen(network()).plan == Plan(channels_last=True, fold=True)
 
 
 def test_each_trick_is_dropped_for_a_model_that_breaks_under_it(monkeypatch):
-    monkeypatch.setattr(planning, "has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr(planner, "has_fast_bfloat16", lambda device: True)
 
     class Offset(nn.Sequential):
         def forward(self, x):
@@ -85,6 +85,13 @@ def test_pooled_noise_is_standard_fresh_and_the_same_in_any_layout():
     assert torch.equal(other, first.bfloat16())
 
 
+def test_pooled_noise_fills_in_place_with_the_given_moments():
+    with PooledNoise(), seeded(0):
+        normal, uniform = torch.empty(8, 16, 20, 20).normal_(2, std=3), torch.empty(8, 16, 20, 20).uniform_(-1, 5)
+    assert (float(normal.mean()), float(normal.std())) == pytest.approx((2, 3), abs=0.06)
+    assert (float(uniform.min()), float(uniform.max())) == pytest.approx((-1, 5), abs=0.01)
+
+
 def test_a_model_that_cannot_be_copied_runs_unfolded():
     net = network()
     model = Wrapped(net, net)
@@ -93,10 +100,11 @@ def test_a_model_that_cannot_be_copied_runs_unfolded():
 
 
 def test_a_large_job_is_compiled_where_that_pays_and_the_compiler_works(monkeypatch):
-    assert not chosen(network(), passes=10**12, compilable=True).plan.compile
-    monkeypatch.setitem(planning.COMPILE_WORK, "cpu", 0)
+    assert not chosen(network(), passes=10**12).plan.compile
+    monkeypatch.setitem(planner.COMPILE_WORK, "cpu", 0)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    assert chosen(network(), compilable=True).plan.compile
+    assert chosen(network()).plan.compile
+    assert not chosen(network(), repair=lambda model: model).plan.compile
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, inputs: 1 / 0))
     torch.compiler.reset()
-    assert not chosen(network(), compilable=True).plan.compile
+    assert not chosen(network()).plan.compile

@@ -2,10 +2,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toys import inside
+from toys import inside, linear
 
+import squall
 from squall import L2, Linf
 from squall.core.threats import unit
+from squall.losses import margin
 from squall.runtime.seeding import seeded
 
 
@@ -49,3 +51,27 @@ def test_tiny_gradients_keep_their_direction():
 def test_impossible_radii_are_refused(eps, message):
     with pytest.raises(ValueError, match=message):
         Linf(eps)
+
+
+class TopRow(Linf):
+    """Only the first row of pixels may change."""
+
+    def distance(self, offsets):
+        return super().distance(offsets).where(~offsets[:, :, 1:].flatten(1).any(1), torch.inf)
+
+    def start(self, origin):
+        return self.project(super().start(origin), origin)
+
+    def project(self, point, origin):
+        return torch.cat([super().project(point, origin)[:, :, :1], origin[:, :, 1:]], 2)
+
+
+def test_a_threat_of_the_users_own_is_attacked_stored_and_told_from_its_parent(tmp_path):
+    model, images, labels = linear(count=100)
+    result = squall.audit(model, images, labels, threat=TopRow(0.1), out=tmp_path, effort="thorough")
+    reach = 0.1 * model[1].weight.diff(dim=0)[0, :5].abs().sum()
+    assert result.robust.value == pytest.approx(float((margin(model(images), labels) + reach < 0).float().mean()))
+    assert (str(result.threat), result.threat.norm, result.trusted) == ("TopRow 0.1", "TopRow", True)
+    assert "TopRow 0.1" in (tmp_path / "report.html").read_text()
+    with pytest.raises(ValueError, match="threat was"):
+        squall.audit(model, images, labels, threat=Linf(0.1), out=tmp_path, effort="thorough")

@@ -63,3 +63,8 @@ def coin_model(chance, shared=False):
 
 def names(result):
     return {finding.name for finding in result.findings}
+
+
+def exact_accuracy(model, images, labels, threat):
+    """The true robust accuracy of a linear model."""
+    return int((best_margin(model, images, labels, threat) < 0).sum()) / len(images)

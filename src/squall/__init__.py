@@ -7,7 +7,7 @@ from squall.core.version import VERSION
 
 if TYPE_CHECKING:
     from squall import attacks, data, losses, transforms
-    from squall.core.threats import L2, Linf
+    from squall.core.threats import L2, Linf, Threat
     from squall.defenses.barrage import Barrage
     from squall.defenses.ensemble import Ensemble
     from squall.defenses.noise import inject_noise
@@ -29,6 +29,7 @@ __all__ = [
     "Linf",
     "Result",
     "Smoothing",
+    "Threat",
     "attacks",
     "audit",
     "compare",
@@ -44,13 +45,14 @@ __all__ = [
 ]
 
 # Names resolve on first use, so that `squall --help` does not wait for PyTorch to import.
-_HOMES = {
+_MODULES = {
     "Barrage": "defenses.barrage",
     "Ensemble": "defenses.ensemble",
     "L2": "core.threats",
     "Linf": "core.threats",
     "Result": "evaluation.result",
     "Smoothing": "defenses.smoothing",
+    "Threat": "core.threats",
     "audit": "evaluation.audit",
     "compare": "evaluation.analyses.comparison",
     "gradient_statistics": "evaluation.analyses.gradients",
@@ -63,8 +65,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"squall.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"squall.{_MODULES[name]}"), name)
     if name in __all__:
         return import_module(f"squall.{name}")
     raise AttributeError(f"module 'squall' has no attribute {name!r}")

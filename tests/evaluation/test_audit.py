@@ -131,7 +131,7 @@ def test_odd_problems_work_with_autograd_off(count, shape, dtype, tmp_path):
     assert torch.equal(squall.Result.load(tmp_path).adversarial, result.adversarial)
 
 
-def test_uint8_is_scaled_and_rounding_dust_is_accepted():
+def test_uint8_is_scaled_and_rounding_error_is_accepted():
     model, images, labels = linear()
     levels = (images * 255).round()
     assert squall.score(model, levels.byte(), labels) == squall.score(model, levels / 255, labels)

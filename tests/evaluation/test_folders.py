@@ -147,7 +147,7 @@ def test_sweeps_vary_one_setting_and_restore_the_model(tmp_path, digit_net, some
     assert steps[1].robust.value > steps[60].robust.value == middle
 
     defended = squall.Ensemble(torch.nn.Sequential(squall.Barrage(3), digit_net), 1).eval()
-    options = {"threat": Linf(0), "effort": "quick", "attack": squall.attacks.FGSM()}
+    options = {"threat": Linf(0), "effort": "quick", "attack": squall.attacks.FGSM(), "check": False}
     depths = squall.sweep(defended, *some_digits, over="k", values=[0, 6], **options).results
     widths = squall.sweep(defended, *some_digits, over="members", values=[1, 5], **options).results
     assert depths[0].clean.value > depths[6].clean.value + 0.1

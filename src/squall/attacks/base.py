@@ -10,14 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from squall import losses
-from squall.attacks.planning import choose_fast_copy
-from squall.attacks.repair import with_surrogate
+from squall.attacks.gradients import with_surrogate
 from squall.attacks.task import Task
+from squall.core.goals import Goal, Targeted
 from squall.core.threats import Threat, check_threat
 from squall.core.validation import as_images, as_labels, at_least, check_classes
-from squall.runtime.calling import Model, checked, device_and_dtype, first_call, isolated, randomness, restoring
+from squall.runtime.calling import Model, user_model
+from squall.runtime.planner import plan_attack
 from squall.runtime.seeding import seeded
 
+# Paired draws on which restarts are compared. They resolve a difference of a quarter of a margin's deviation.
 CHOICE_DRAWS = 16
 
 
@@ -25,11 +27,12 @@ CHOICE_DRAWS = 16
 class Attack(ABC):
     """A recipe for the attack loop.
 
-    steps: moves of each image.
-    draws: calls of the model that each step averages.
-    restarts: whole runs. Each image keeps its best, judged on draws of their own.
-    loss: from logits and labels to a number an image, to be maximised.
-    surrogate: a differentiable function from images to logits, whose gradient replaces the model's.
+    Attributes:
+        steps: Moves of each image.
+        draws: Calls of the model that each step averages.
+        restarts: Whole runs. Each image keeps its best, compared on draws of their own.
+        loss: From logits and labels to a number an image, to be maximised.
+        surrogate: A differentiable function from images to logits, whose gradient replaces the model's.
     """
 
     steps: int = 100
@@ -56,9 +59,10 @@ class Attack(ABC):
     ) -> Tensor:
         """Adversarial images within `threat`, on the device and in the shape of `images`.
 
-        images: `(N, C, H, W)`, floats in [0, 1] or uint8. They are attacked as one batch.
-        targets: a class for each image to reach. Without them any wrong class will do.
-        seed: by default the attack draws from the global generators.
+        Args:
+            images: `(N, C, H, W)`, floats in [0, 1] or uint8. They are attacked as one batch.
+            targets: A class for each image to reach. Without them any wrong class will do.
+            seed: By default the attack draws from the global generators.
         """
         with self.task(model, images, labels, threat, targets, seed) as task:
             return self.run(task).to(torch.as_tensor(images).device)
@@ -67,25 +71,23 @@ class Attack(ABC):
     def task(
         self, model: nn.Module, images: Any, labels: Any, threat: Threat, targets: Any, seed: int | None
     ) -> Iterator[Task]:
-        """Check a user's arguments, and borrow their model for the block."""
+        """Check a user's arguments, and set their model up for the block."""
         check_threat(threat)
-        with restoring(model), nullcontext() if seed is None else seeded(seed, "attack"):
+        with torch.inference_mode(False):
             images = as_images(images)
             labels = as_labels(labels, len(images))
             targets = None if targets is None else as_labels(targets, len(images), "targets")
-            device, dtype = device_and_dtype(model, images)
-            call = checked(model, dtype)
-            images = images.to(device, copy=True)
-            # A single pass chooses nothing and draws nothing, so it need not know.
-            kind = randomness(call, images[:2]) if self.passes > 1 else "fresh"
-            call = isolated(call) if kind == "frozen" else call
-            check_classes(labels, first_call(call, images[:2]).shape[1], targets)
-            aims = (labels if targets is None else targets).to(device, copy=True)
-            task = Task(call, images, aims, threat, targeted=targets is not None, random=kind == "fresh")
-            if kind != "frozen":
-                fast = choose_fast_copy(model, task, len(images) * self.passes, exact=True)
-                task = replace(task, model=fast.build(model, images), tolerance=fast.tolerance)
-            yield task
+        # A single pass chooses nothing and averages nothing, so it need not know whether the model is random.
+        with (
+            user_model(model, images[:2], probe_randomness=self.passes > 1) as user,
+            nullcontext() if seed is None else seeded(seed, "attack"),
+        ):
+            check_classes(labels, user.classes, targets)
+            images = images.to(user.device, copy=True)
+            aims = (labels if targets is None else targets).to(user.device, copy=True)
+            fast = plan_attack(user, images, len(images) * self.passes, exact=True)
+            goal = Goal() if targets is None else Targeted()
+            yield Task(fast.build(user, images), images, aims, threat, goal, user.random, fast.tolerance)
 
     @property
     def passes(self) -> int:
@@ -105,4 +107,4 @@ class Attack(ABC):
 
     @abstractmethod
     def climb(self, task: Task) -> Tensor:
-        """One run."""
+        """One run of the attack, which a subclass defines. Returns the adversarial images."""

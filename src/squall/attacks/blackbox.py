@@ -1,4 +1,4 @@
-"""Attacks that use no gradient of the model. Each call of the model serves all the images that have not yet fallen."""
+"""Attacks that use no gradient of the model. Each call serves all the images that are not yet misclassified."""
 
 import bisect
 from collections.abc import Callable
@@ -8,20 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from squall.attacks.base import Attack
-from squall.attacks.gradients import Query
+from squall.attacks.gradients import Query, jittered
 from squall.attacks.gust import Gust
 from squall.attacks.loop import Reading, Walk
-from squall.attacks.repair import jittered
 from squall.attacks.rules import adam, from_tanh, to_tanh
 from squall.attacks.task import Task
-from squall.core.threats import Linf, per_image, unit
+from squall.core.threats import per_image
 from squall.core.validation import at_least, positive
-from squall.runtime.calling import checked, device_and_dtype, randomness, restoring
+from squall.runtime.calling import user_model
 from squall.runtime.memory import batch_size
 from squall.runtime.seeding import fresh_seed, replaying
-
-# The norm of each of Square's proposals under L2, in radii. The projection takes it from the rest of the image.
-HILL_SIZE = 0.25
 
 
 def coin_signs(*shape: int, like: Tensor) -> Tensor:
@@ -38,7 +34,8 @@ def probe(
     """
     count = len(walk.point)
     slope, square = torch.zeros_like(walk.point), walk.point.new_zeros(count)
-    for group in torch.arange(pairs).split(max(1, (task.max_batch or batch_size(walk.point)) // count)):
+    copies = 1 if task.whole_batch else max(1, (task.max_batch or batch_size(walk.point)) // count)
+    for group in torch.arange(pairs).split(copies):
         directions, labels = sample(len(group), *walk.point.shape, like=walk.point), walk.labels.repeat(len(group))
         paired = replaying(fresh_seed(), query)
         sides = [paired(place(side).flatten(0, 1), labels).loss.view(-1, count) for side in (directions, -directions)]
@@ -171,13 +168,7 @@ class Square(Attack):
         window = (..., slice(top, top + side), slice(left, left + side))
         signs = coin_signs(count, channels, 1, 1, like=best)
         proposal = best.clone()
-        if isinstance(walk.threat, Linf):
-            wasted = ((best[window] - walk.origin[window]) * signs >= 0).all((1, 2, 3), keepdim=True)
-            proposal[window] += 2 * walk.threat.radius * torch.where(wasted, -signs, signs)
-        else:
-            hill = torch.hann_window(side + 2, periodic=False, dtype=best.dtype, device=best.device)[1:-1]
-            shape = hill[:, None] * hill * signs * torch.rand_like(signs)
-            proposal[window] += HILL_SIZE * walk.threat.radius * unit(shape)
+        proposal[window] += walk.threat.square_step(best[window] - walk.origin[window], signs)
         return proposal
 
 
@@ -199,12 +190,9 @@ class Transfer(Attack):
         positive(smoothing=self.smoothing)
 
     def climb(self, task: Task) -> Tensor:
-        with restoring(self.source):
-            device, dtype = device_and_dtype(self.source, task.images)
-            source = checked(lambda images: self.source(images.to(device)), dtype)
-            source = jittered(source, self.smoothing) if self.smoothing else source
-            # Endless slack: an image that only just fools the source would fool nothing else.
-            random = randomness(source, task.images[:2]) == "fresh"
-            return Gust(self.steps, self.draws, loss=self.loss).climb(
-                replace(task, model=source, random=random, tolerance=torch.inf)
-            )
+        with user_model(self.source, task.images[:2]) as source:
+            model = jittered(source, self.smoothing) if self.smoothing else source
+            random = source.random or bool(self.smoothing)
+            # No margin is enough: an image that the source only just misclassifies would not transfer.
+            moved = replace(task, model=model, random=random, tolerance=torch.inf, whole_batch=False)
+            return Gust(self.steps, self.draws, loss=self.loss).climb(moved)

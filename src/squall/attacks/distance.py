@@ -76,7 +76,9 @@ class LeastDistance(Attack):
     def within(self, task: Task) -> tuple[Tensor, Tensor]:
         """The nearest mistakes brought to the task's radius, and their distances before that."""
         if not isinstance(task.threat, L2):
-            raise ValueError(f"{type(self).__name__} measures L2 distances; use an L2 threat, or PGD or APGD under L∞")
+            raise ValueError(
+                f"{type(self).__name__} measures L2 distances; use an L2 threat, or another attack, such as PGD"
+            )
         points, distance = self.least(task)
         if task.random:  # the nearest mistake still leaves nearly half of the calls right
             points = task.images + task.threat.radius * unit(points - task.images)
@@ -160,7 +162,7 @@ class CW(LeastDistance):
 
         def stalled(walk: Walk, reading: Reading) -> Tensor | None:
             wins[walk.index] += record.misclassified(walk, reading)
-            if task.random or walk.step % max(self.steps // 10, 20):
+            if task.random or task.whole_batch or walk.step % max(self.steps // 10, 20):
                 return None
             cost = lengths(walk.point - walk.origin).square() + weight[walk.index] * (-reading.loss).clamp_min(0)
             stuck = cost >= 0.9999 * checked[walk.index]

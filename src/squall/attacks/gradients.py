@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from squall.attacks.loop import Reading
+from squall.attacks.repairs import through
 from squall.losses import Loss
 from squall.runtime.calling import Model
 
@@ -64,6 +65,27 @@ class Query(Backprop):
     def once(self, points: Tensor, labels: Tensor) -> Reading:
         logits = self.model(points)
         return Reading(self.loss(logits, labels), points.new_zeros(len(points), 1, 1, 1), logits)
+
+
+def jittered(model: Model, sigma: float) -> Model:
+    """`model` behind Gaussian input noise. Its mean gradient is smooth where the model's own is jagged."""
+    return lambda images: model((images + sigma * torch.randn_like(images)).clamp(0, 1))
+
+
+def without_gradient(model: Model) -> Model:
+    """For a model whose backward pass fails. Its gradient reads as zero."""
+    return torch.no_grad()(lambda images: model(images.detach()))
+
+
+def with_surrogate(model: Model, surrogate: Model) -> Model:
+    """The model's logits, with the surrogate's gradient."""
+
+    def call(images: Tensor) -> Tensor:
+        with torch.no_grad():
+            logits = model(images.detach())
+        return through(logits, surrogate(images)) if images.requires_grad else logits
+
+    return call
 
 
 def input_gradient(loss: Tensor, points: Tensor) -> Tensor:

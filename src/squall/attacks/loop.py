@@ -29,7 +29,7 @@ class Walk:
     index: Tensor  # each image's place in the batch that the attack was given
     steps: int
     step: int = 0
-    memory: dict[str, Tensor] = field(default_factory=dict)  # for rules and watchers: momentum, step sizes, ...
+    memory: dict[str, Tensor] = field(default_factory=dict)  # for rules and callbacks: momentum, step sizes, ...
 
     @property
     def progress(self) -> float:
@@ -72,7 +72,7 @@ def ascend(
     """Climb the source's loss from `start` (by default a random point) and return each image's last point.
 
     `memory` lets a rule go on where an earlier climb stopped; it is kept up to date until an image leaves.
-    Nothing is checked and no mode is changed. Without watchers nothing is read back from the device.
+    Nothing is checked and no mode is changed. Without callbacks nothing is read back from the device.
     """
     point = threat.start(images) if start is None else start
     walk = Walk(threat, images, labels, point, torch.arange(len(images), device=images.device), steps)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from squall.attacks.loop import Reading, Walk
-from squall.core.threats import Linf, per_image
+from squall.core.threats import per_image
 
 
 def cosine(progress: float) -> float:
@@ -52,7 +52,7 @@ class Steepest:
 class Momentum:
     """Steps along a decaying sum of gradients, shrinking from `reach` radii to nothing. The sum averages draws.
 
-    compress: sum square roots, so that a few wild draws cannot drown the rest. Only L∞ allows it.
+    compress: shrink large gradients first, so that a few outlying draws cannot outweigh the rest.
     """
 
     decay: float
@@ -60,9 +60,7 @@ class Momentum:
     compress: bool = False
 
     def __call__(self, walk: Walk, reading: Reading) -> Tensor:
-        gradient = reading.gradient
-        if self.compress and isinstance(walk.threat, Linf):
-            gradient = gradient.abs().sqrt_().copysign_(gradient)
+        gradient = walk.threat.compress(reading.gradient) if self.compress else reading.gradient
         direction = walk.threat.direction(accumulate(walk, "velocity", gradient, self.decay))
         return walk.point + self.reach * cosine(walk.progress) * walk.threat.radius * direction
 
@@ -75,9 +73,7 @@ class Aggregated:
     momenta: int
 
     def __call__(self, walk: Walk, reading: Reading) -> Tensor:
-        # Under L2 the gradient's shape is the step, and clamping would flatten it.
-        limit = reading.gradient[0].numel() ** -0.5 if isinstance(walk.threat, Linf) else torch.inf
-        gradient = reading.gradient.clamp(-limit, limit)
+        gradient = walk.threat.clip(reading.gradient)
         sums = [accumulate(walk, f"velocity {b}", gradient, 1 - 10.0**-b) for b in range(self.momenta)]
         return walk.point + self.reach * walk.threat.radius * sum(map(walk.threat.direction, sums)) / self.momenta
 

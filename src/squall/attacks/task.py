@@ -1,35 +1,43 @@
-"""One batch to attack, and the ways of judging points that no lucky draw can sway."""
+"""One batch to attack, and ways to compare adversarial images that do not depend on a lucky draw."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from squall import losses
 from squall.attacks.loop import Callback, GradientSource, Reading, Rule, Walk, ascend
+from squall.core.goals import Goal
 from squall.core.threats import Threat, per_image
 from squall.runtime.calling import Model
 from squall.runtime.seeding import fresh_seed, replaying
 
+# The margin of an answer that is not finite, which counts as a mistake.
+NOT_FINITE = 1e9
+
 
 @dataclass(frozen=True)
 class Task:
-    """Checked `images` `(N, C, H, W)` and `labels` `(N,)`, which are the targets when `targeted`.
+    """Checked `images` `(N, C, H, W)` and `labels` `(N,)`, which are the target classes if the goal is targeted.
 
-    random: whether calls of `model` differ.
-    slack: how far `model`'s margins may be from those of the model that it stands in for.
-    room: the most images that one call may take, if that is not the usual for their size.
-    observer: sees every reading, with the `rows` of the images that it is for.
+    Attributes:
+        model: The function to attack: the user's model, or a substitute for it.
+        random: Whether calls of `model` differ.
+        tolerance: The margin in `model` from which an image is sure to be misclassified by the user's model.
+        whole_batch: An image's answer depends on its row or on the other images, so every call gets the whole batch.
+        max_batch: The most images that one call may take, if that is not the usual for their size.
+        on_reading: Called with the `rows` that are still under attack, and their reading, at every step.
     """
 
     model: Model
     images: Tensor
     labels: Tensor
     threat: Threat
-    targeted: bool = False
+    goal: Goal = field(default_factory=Goal)
     random: bool = True
     tolerance: float = 0.0
+    whole_batch: bool = False
     max_batch: int | None = None
     on_reading: Callable[[Tensor, Reading], None] | None = None
     index: Tensor | None = None
@@ -45,15 +53,27 @@ class Task:
         return () if on_reading is None else (lambda walk, reading: on_reading(rows[walk.index], reading),)
 
     def take(self, rows: Tensor) -> "Task":
-        threat, index = self.threat.take(rows), self.rows[rows]
-        return replace(self, images=self.images[rows], labels=self.labels[rows], threat=threat, index=index)
+        """The task on these of its images."""
+
+        def in_place(points: Tensor) -> Tensor:
+            return self.model(self.images.index_copy(0, rows, points))[rows]
+
+        return replace(
+            self,
+            model=in_place if self.whole_batch else self.model,
+            images=self.images[rows],
+            labels=self.labels[rows],
+            threat=self.threat.take(rows),
+            index=self.rows[rows],
+        )
 
     def aim(self, loss: losses.Loss) -> losses.Loss:
-        return losses.toward(loss) if self.targeted else loss
+        """`loss` in the form that rises toward the task's goal."""
+        return self.goal.aim(loss)
 
     def margin(self, logits: Tensor, labels: Tensor | None = None) -> Tensor:
-        """How far the attacker is ahead, `(N,)`. Positive means success."""
-        return self.aim(losses.margin)(logits, self.labels if labels is None else labels)
+        """Positive where the attacker has reached the goal, `(N,)`."""
+        return self.goal.margin(logits, self.labels if labels is None else labels)
 
     @torch.no_grad()
     def answers(self, points: Tensor, draws: int) -> Tensor:
@@ -66,9 +86,9 @@ class Task:
         return (answers(points, draws) for points in candidates)
 
     def margins(self, candidates: Sequence[Tensor], draws: int) -> Tensor:
-        """Leads `(candidates, draws, N)`, on paired draws."""
+        """Margins `(candidates, draws, N)`, on paired draws."""
         margins = [torch.stack(list(map(self.margin, answers))) for answers in self.paired(candidates, draws)]
-        return torch.stack(margins).nan_to_num(1e9, 1e9, -1e9)  # an answer that is not finite counts as a mistake
+        return torch.stack(margins).nan_to_num(NOT_FINITE, NOT_FINITE, -NOT_FINITE)
 
     def best(self, candidates: Sequence[Tensor], draws: int) -> Tensor:
         """For each image, the candidate most likely to succeed; the earliest of equals."""
@@ -89,9 +109,9 @@ class Task:
     ) -> Tensor:
         """Run the attack loop. A random model gets the last points, since its best-looking ones were lucky.
 
-        Any other gets the best points seen and, with `stop`, spends no more passes on an image that has fallen.
+        Any other gets the best points seen and, with `stop`, spends no more passes on a misclassified image.
         """
-        record = BestSoFar(self, stop)
+        record = BestSoFar(self, stop and not self.whole_batch)
         keep_best &= not self.random
         callbacks: tuple[Callback, ...] = (*self.callbacks, record) if keep_best else self.callbacks
         last = ascend(
@@ -104,7 +124,7 @@ class Task:
 
 
 class BestSoFar:
-    """Watches a model that is not random, and keeps each image's best point."""
+    """A callback for a model that is not random, which keeps each image's best point."""
 
     def __init__(self, task: Task, stop: bool) -> None:
         self.task, self.stop = task, stop
@@ -119,8 +139,13 @@ class BestSoFar:
         return margin > self.task.tolerance if self.stop else None
 
 
+def mean_and_deviation(margins: Tensor) -> tuple[Tensor, Tensor]:
+    """Over the draws of margins `(draws, N)`."""
+    return margins.mean(0), margins.std(0, correction=min(1, len(margins) - 1))
+
+
 def softened(margins: Tensor) -> Tensor:
-    """Leads `(candidates, draws, N)` in units that make their sigmoid a smooth stand-in for success."""
+    """Margins `(candidates, draws, N)` in units that make their sigmoid a smooth measure of success."""
     spread = margins.std(1).mean(0) if margins.shape[1] > 1 else torch.zeros_like(margins[0, 0])
     return margins / (spread / 2).clamp_min(1e-6 * margins.abs().amax((0, 1)) + 1e-30)
 
@@ -134,5 +159,5 @@ def success_odds(margins: Tensor) -> Tensor:
 
 
 def select(candidates: Sequence[Tensor], odds: Tensor) -> Tensor:
-    """Each image from the candidate with the greatest merit."""
+    """Each image from the candidate with the greatest odds."""
     return torch.stack(list(candidates))[odds.argmax(0), torch.arange(odds.shape[1], device=odds.device)]

@@ -51,7 +51,7 @@ class APGD(Attack):
     """PGD that tunes its own step size (Croce and Hein, 2020).
 
     Unlike the original it averages the loss over the draws as well as the gradient, and no one draw counts as success.
-    stop: on a model that is not random, spend no more passes on an image once it has fallen.
+    stop: on a model that is not random, spend no more passes on an image once it is misclassified.
     """
 
     _: KW_ONLY

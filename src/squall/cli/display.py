@@ -38,10 +38,11 @@ def print_result(result: "Result") -> None:
         table.add_row(row.title, str(row.clean or ""), str(row.attacked or ""))
     out.print(summary.verdict(result), style="bold" if result.trusted else "bold red")
     out.print(summary.scope(result), "", table, "", sep="\n")
+    if baseline := summary.baseline(result):
+        out.print(baseline, "", sep="\n")
     for finding in result.findings:
         out.print(Text.assemble((finding.name, "red" if finding.doubt else "yellow"), ": ", finding.message))
-    if not result.findings:
-        out.print("No findings: no check saw a sign that the attack failed.")
+    out.print(summary.trust(result))
 
 
 def print_results(title: str, results: "Mapping[str, Result]") -> None:
@@ -54,7 +55,7 @@ def print_results(title: str, results: "Mapping[str, Result]") -> None:
 def print_comparison(comparison: "Comparison") -> None:
     from squall.reports.comparison import verdict
 
-    console().print(verdict(comparison), style="bold")
+    console().print(verdict(comparison.results, comparison.differences), style="bold")
     print_results("Model", comparison.results)
 
 

@@ -22,12 +22,15 @@ def audit_arguments(context: typer.Context, device: "torch.device") -> dict[str,
     second = given["source"] and o.classifier_of(given["source"], {"seed": given["seed"]}, device).module
     attacks = [o.attack_of(text, second) for text in given["attack"] or ()]
     classifier = o.classifier_of(given["model"], given, device)
+    images = o.images_of(given, classifier)
     return {
         "model": classifier.module,
-        "images": o.images_of(given, classifier),
+        "images": images,
         "threat": threat,
         "attack": attacks,
         "targets": given["targeted"],
+        "reject": o.class_of(given["reject"], images.classes),
+        "check": not given["no_checks"],
         "source": second or None,
         "about": {"model": given["model"], "data": given["data"], "command": o.command_line(context)},
         **{name: given[name] for name in ("effort", "seed", "out")},
@@ -61,6 +64,14 @@ def audit(
     attack: o.Attacks = None,
     source: o.Source = None,
     targeted: o.Targeted = False,
+    reject: o.Reject = None,
+    no_checks: o.NoChecks = False,
+    candidates: Annotated[
+        Path | None,
+        typer.Option(
+            help="Your own adversarial images, which compete too: .safetensors, .npy or .npz.", rich_help_panel=o.ATTACK
+        ),
+    ] = None,
     no_repair: Annotated[
         bool, typer.Option("--no-repair", help="Use the model's own gradient only.", rich_help_panel=o.ATTACK)
     ] = False,
@@ -76,7 +87,13 @@ def audit(
     with process_group(device) as group, display.progress_bar("Auditing", group.is_main) as progress:
         arguments = audit_arguments(context, group.device)
         result = squall.audit(
-            **arguments, repair=not no_repair, png=png, batch_size=batch_size, progress=progress, group=group
+            **arguments,
+            candidates=candidates,
+            repair=not no_repair,
+            png=png,
+            batch_size=batch_size,
+            progress=progress,
+            group=group,
         )
     if not group.is_main:
         return
@@ -128,6 +145,8 @@ def sweep(
     attack: o.Attacks = None,
     source: o.Source = None,
     targeted: o.Targeted = False,
+    reject: o.Reject = None,
+    no_checks: o.NoChecks = False,
 ) -> None:
     """Audit at several values of one setting, and plot the accuracies."""
     import squall

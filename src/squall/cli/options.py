@@ -50,13 +50,20 @@ Combine = Annotated[str, about_model("How an ensemble combines: softmax, logits 
 Attacks = Annotated[
     list[str] | None,
     typer.Option(
-        help="Run this attack in place of the audit's own, as in pgd or pgd:steps=50,draws=20. One of gust, fgsm, "
+        help="Report this attack's figure, as in pgd or pgd:steps=50,draws=20. One of gust, fgsm, "
         "pgd, apgd, aggmo, cw, ddn, nattack, square, spsa, transfer. May be repeated.",
         rich_help_panel=ATTACK,
     ),
 ]
 Source = Annotated[str | None, typer.Option(help="A second MODEL to transfer attacks from.", rich_help_panel=ATTACK)]
 Targeted = Annotated[bool, typer.Option("--targeted", help="Aim at the data's targets.", rich_help_panel=ATTACK)]
+Reject = Annotated[
+    str | None,
+    typer.Option(metavar="CLASS", help="The output, by number or name, that means 'abstain'.", rich_help_panel=ATTACK),
+]
+NoChecks = Annotated[
+    bool, typer.Option("--no-checks", help="Skip the checks. The result is then not trusted.", rich_help_panel=ATTACK)
+]
 
 
 def number(text: str, name: str) -> float:
@@ -76,6 +83,15 @@ def threat_of(norm: str, eps: str) -> "Threat":
     from squall.core import threats
 
     return threats.named(norm.lower(), float(number(eps, "--eps")))
+
+
+def class_of(text: str | None, classes: list[str] | None) -> int | None:
+    """An output's number, from its name or that number."""
+    if text is None or text in (classes or ()):
+        return None if text is None else (classes or []).index(text)
+    if not text.isdecimal():
+        raise ValueError(f"--reject {text!r} is neither one of the model's class names nor an output's number")
+    return int(text)
 
 
 def attack_of(text: str, source: "torch.nn.Module | None") -> "Attack":

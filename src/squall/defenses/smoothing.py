@@ -8,8 +8,10 @@ from scipy import special
 from torch import Tensor, nn
 
 from squall.core.validation import as_images, at_least, positive
-from squall.runtime.calling import device_and_dtype, randomness, restoring
+from squall.runtime.calling import device_and_dtype
 from squall.runtime.memory import batch_size
+from squall.runtime.randomness import randomness
+from squall.runtime.state import restoring
 
 ABSTAIN = -1
 

@@ -1,32 +1,41 @@
-"""What each level of effort may spend."""
+"""What each level of effort runs, and what it may spend."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+
+from squall.evaluation.search import Search
+from squall.evaluation.setup import Budget
+from squall.evaluation.stages.gradients import main_attack, other_substitutes, unmoved_images
+from squall.evaluation.stages.local_optima import local_optima
+from squall.evaluation.stages.portfolio import published_attacks, retries_and_vote
+
+Stage = Callable[[Search], None]
 
 
 @dataclass(frozen=True)
 class Effort:
-    """steps: the attack's budget, in gradient passes for each image that the model gets right.
-    most_steps: what a finding may raise that to.
-    tolerance: the attack has converged when its last round took less accuracy than this.
-    queries: for each image that is left to a black-box attack.
-    """
+    """Its `stages` run in order on each batch. With `exact`, a model that is not random keeps its precision."""
 
-    steps: int
-    most_steps: int
-    tolerance: float
-    queries: int
-    clean_draws: int
-    draws: int
-    choice_draws: int
-    portfolio: bool = False
+    budget: Budget
+    stages: tuple[Stage, ...]
+    exact: bool = False
 
-    @property
-    def escalates(self) -> bool:
-        return self.most_steps > self.steps
 
+GRADIENT_ATTACKS = (main_attack, other_substitutes, unmoved_images)
 
 EFFORTS = {
-    "quick": Effort(35, 35, 0.04, queries=100, clean_draws=8, draws=16, choice_draws=4),
-    "standard": Effort(100, 800, 0.025, queries=2000, clean_draws=16, draws=32, choice_draws=6),
-    "thorough": Effort(2000, 8000, 0.01, queries=5000, clean_draws=64, draws=128, choice_draws=64, portfolio=True),
+    "quick": Effort(
+        Budget(35, 35, other_steps=35, tolerance=0.04, queries=100, choice_draws=8, clean_draws=8, draws=16),
+        (*GRADIENT_ATTACKS, local_optima),
+    ),
+    "standard": Effort(
+        Budget(100, 800, other_steps=80, tolerance=0.025, queries=1000, choice_draws=12, clean_draws=16, draws=32),
+        (*GRADIENT_ATTACKS, local_optima),
+    ),
+    "thorough": Effort(
+        Budget(2000, 8000, other_steps=200, tolerance=0.01, queries=5000, choice_draws=64, clean_draws=64, draws=128),
+        (*GRADIENT_ATTACKS, partial(local_optima, everything=True), published_attacks, retries_and_vote),
+        exact=True,
+    ),
 }

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from dataclasses import fields
+from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -35,19 +36,36 @@ def behaviour(model: Model, images: Tensor) -> list[float] | None:
     return answers[0] if answers.count(answers[0]) == len(answers) else None
 
 
-def survey(batches: Batches, size: int, classes: int, targeted: bool) -> tuple[int, str, str | None]:
-    """The number of images, their digest and that of their targets. A bad image shows here, before hours are spent."""
+def tensor_digest(tensor: Tensor) -> str:
+    return hashlib.sha256(raw(tensor)).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The number of images, the digest of them and their labels, and that of their targets."""
+
+    count: int
+    images: str
+    targets: str | None
+
+
+def survey(batches: Batches, size: int, classes: int, targeted: bool, reject: int | None) -> Survey:
+    """Read all the data once. A bad image or label shows here, before hours are spent."""
+    if reject is not None and not (isinstance(reject, Integral) and 0 <= reject < classes and classes > 2):
+        raise ValueError(f"reject={reject!r} must be one of the model's {classes} outputs, beside two classes or more")
     count, pixels, labels, targets = 0, hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
     for chunk in batches.chunks(size):
         check_classes(chunk.labels, classes, chunk.targets if targeted else None)
         if targeted and chunk.targets is None:
             raise ValueError("a targeted audit needs a target for each image; give targets, or a `target` column")
+        if reject is not None and (chunk.labels == reject).any():
+            raise ValueError(f"some images have the label {reject}, which reject says is no class; check that number")
         count += len(chunk.images)
         pixels.update(raw(chunk.images.float()))
         labels.update(raw(chunk.labels))
         targets.update(b"" if chunk.targets is None else raw(chunk.targets))
     pixels.update(labels.digest())
-    return count, pixels.hexdigest()[:16], targets.hexdigest()[:16] if targeted else None
+    return Survey(count, pixels.hexdigest()[:16], targets.hexdigest()[:16] if targeted else None)
 
 
 def describe(attack: Attack) -> str:

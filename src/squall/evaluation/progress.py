@@ -6,30 +6,31 @@ from torch import Tensor
 
 from squall.attacks.loop import Reading
 from squall.attacks.task import Task
+from squall.results.outcomes import PROGRESS_STEPS
 
-MARKS = np.unique(np.geomspace(1, 100_000, 120).round())
-"""The numbers of steps an image, on average, at which progress is kept."""
+# One draw is noisy, so each image's state is a mean over the last 1 / SMOOTHING of the steps.
+SMOOTHING = 4
 
 
 class ProgressLog:
-    """Follows the share of images that the attack has not turned, on its own draws. That is no score."""
+    """Follows the share of images that the main attack has not yet made misclassified, on its own draws."""
 
-    def __init__(self, task: Task, remaining: Tensor) -> None:
-        self.task, self.remaining = task, remaining.clone()
+    def __init__(self, task: Task, correct: Tensor) -> None:
+        self.task, self.correct = task, correct.float()
         self.steps: list[float] = []
         self.shares: list[Tensor] = []
 
     def __call__(self, rows: Tensor, reading: Reading) -> None:
-        stands = (self.task.margin(reading.logits, self.task.labels[rows]) <= 0).to(self.remaining.dtype)
-        # One draw is jumpy, so each image's state is a mean over about the last quarter of the steps.
-        weight = min(1.0, 4 / (1 + len(self.steps))) if self.task.random else 1.0
-        self.remaining[rows] = self.remaining[rows].lerp(stands, weight)
-        self.steps.append(len(rows) / len(self.remaining) + (self.steps[-1] if self.steps else 0))
-        self.shares.append(self.remaining.mean())
+        correct = (self.task.margin(reading.logits, self.task.labels[rows]) <= 0).float()
+        weight = min(1.0, SMOOTHING / (1 + len(self.steps))) if self.task.random else 1.0
+        self.correct[rows] = self.correct[rows].lerp(correct, weight)
+        self.steps.append(len(rows) / len(self.correct) + (self.steps[-1] if self.steps else 0))
+        self.shares.append(self.correct.mean())
 
     def curve(self) -> Tensor:
-        """Two rows over `MARKS`: how many images stood there, and how many were in a batch still under attack."""
+        """Two rows over `PROGRESS_STEPS`: how many images were right there, and how many batches' images still ran."""
         if not self.steps:
-            return torch.zeros(2, len(MARKS))
-        shares = np.interp(MARKS, self.steps, torch.stack(self.shares).cpu().numpy())
-        return len(self.remaining) * torch.from_numpy(np.stack([shares, np.less_equal(MARKS, self.steps[-1])])).float()
+            return torch.zeros(2, len(PROGRESS_STEPS))
+        shares = np.interp(PROGRESS_STEPS, self.steps, torch.stack(self.shares).cpu().numpy())
+        running = np.less_equal(PROGRESS_STEPS, self.steps[-1])
+        return len(self.correct) * torch.from_numpy(np.stack([shares, running])).float()

@@ -4,26 +4,31 @@ import json
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from squall.results.outcomes import EVIDENCE
 from squall.runtime import files
 
+Record = dict[str, Tensor]
+"""All that is kept of a batch, on the CPU. Most entries have a row an image."""
+
 IMAGES = "adversarial"
+# The entries that hold images: those that are scored, and the audit's own where they are others.
+LARGE = (IMAGES, "search/points")
 
 
 class Records:
-    """Records by chunk number. In a `folder`, their images are read only when they are asked for."""
+    """A record for each batch, by its number. In a `folder`, their images are read only when they are asked for."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
-        self.held: dict[int, dict[str, Tensor]] = {}
+        self.held: dict[int, Record] = {}
 
     @classmethod
     def temporary(cls) -> "Records":
@@ -31,28 +36,49 @@ class Records:
         weakref.finalize(records, shutil.rmtree, str(records.folder), ignore_errors=True)
         return records
 
-    def paths(self) -> dict[int, Path]:
-        found = self.folder.glob("[0-9]*.safetensors") if self.folder else ()
-        return dict(sorted((int(path.stem), path) for path in found))
+    def numbers(self) -> list[int]:
+        return sorted((int(path.stem) for path in self.folder.glob("[0-9]*.safetensors")) if self.folder else self.held)
 
-    def put(self, number: int, record: dict[str, Tensor]) -> None:
+    def put(self, number: int, record: Record) -> None:
         if self.folder is None:
             self.held[number] = record
         else:
             files.write_tensors(self.folder / f"{number:06}.safetensors", record)
 
-    def read(self) -> Iterator[dict[str, NDArray[Any]]]:
-        """Each record in order, without its images."""
-        for record in self.held.values():
-            yield {name: values.numpy() for name, values in record.items() if name != IMAGES}
-        for path in self.paths().values():
-            with safetensors.safe_open(path, "np") as stored:
-                yield {name: stored.get_tensor(name).copy() for name in stored.keys() if name != IMAGES}  # noqa: SIM118
+    def get(self, number: int, images: bool = True) -> Record:
+        if self.folder is None:
+            return {name: values for name, values in self.held[number].items() if images or name not in LARGE}
+        with safetensors.safe_open(self.folder / f"{number:06}.safetensors", "pt") as stored:
+            names = [name for name in stored.keys() if images or name not in LARGE]  # noqa: SIM118
+            return {name: stored.get_tensor(name).clone() for name in names}
+
+    def joined(self) -> Record:
+        """All the records end to end, without their images."""
+        return joined([self.get(number, images=False) for number in self.numbers()])
 
     def images(self) -> Iterator[Tensor]:
-        yield from (record[IMAGES] for record in self.held.values())
-        for path in self.paths().values():
-            yield from read_images(path)
+        return (self.get(number)[IMAGES] for number in self.numbers())
+
+
+def joined(records: Sequence[Record]) -> Record:
+    """The records end to end. Evidence that one of them lacks is NaN there."""
+
+    def entry(record: Record, name: str) -> list[Tensor]:
+        if name in record:
+            return [record[name]]
+        return [torch.full((len(record["labels"]),), torch.nan)] if name.startswith(EVIDENCE) else []
+
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: torch.cat([part for record in records for part in entry(record, name)]) for name in names}
+
+
+def as_lines(items: Iterable[Any]) -> Tensor:
+    """JSON lines as bytes, a form that can be stored beside tensors and joined like them."""
+    return torch.tensor(list("".join(json.dumps(item) + "\n" for item in items).encode()), dtype=torch.uint8)
+
+
+def from_lines(lines: Tensor) -> list[Any]:
+    return [json.loads(line) for line in lines.numpy().tobytes().splitlines()]
 
 
 def read_images(path: Path, size: int = 64) -> Iterator[Tensor]:

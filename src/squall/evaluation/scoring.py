@@ -8,45 +8,42 @@ from torch import Tensor, nn
 
 from squall.core import stats
 from squall.core.validation import as_images, at_least, check_classes
-from squall.data import Batches
-from squall.runtime.calling import Model, checked, device_and_dtype, first_call, randomness, restoring
+from squall.data import Batches, Chunk
+from squall.results.outcomes import NO_ANSWER
+from squall.runtime.calling import Model, user_model
 from squall.runtime.memory import MicroBatches, batch_size
 from squall.runtime.seeding import fingerprint, seeded
 
-NO_ANSWER = -1
 TOP = 5
-PROBE_CALLS = 16
 
 
 def score(model: nn.Module, images: Any, labels: Any = None, *, draws: int = 32, seed: int = 0) -> stats.Estimate:
     """The chance that one call of `model` is right, with a 95% interval for the choice of images and the draws.
 
-    images: `(N, C, H, W)` in [0, 1] with `labels` `(N,)`; or a data set or loader, which is streamed.
     An answer that is not finite counts as wrong.
+
+    Args:
+        images: `(N, C, H, W)` in [0, 1] with `labels` `(N,)`; or a data set or loader, which is streamed.
+        draws: Calls of a random model on each image.
     """
     at_least(1, draws=draws)
     at_least(0, seed=seed)
-    with restoring(model), seeded(seed, "data"):
+    with seeded(seed, "data"):
         batches = Batches(images, labels)
         example = next(batches.chunks(2)).images
-        device, dtype = device_and_dtype(model, example)
-        call, example = checked(model, dtype), example.to(device)
-        with seeded(seed, "probe"):
-            classes = first_call(call, example).shape[1]
-            random = randomness(call, example, PROBE_CALLS) == "fresh"
-        call = in_halves(call) if random else call
-        size, hits = batch_size(example), []
-        micro_batches = MicroBatches(size)
-        for chunk in batches.chunks(size):
-            check_classes(chunk.labels, classes)
+        with user_model(model, example) as user:
+            call, size = in_halves(user) if user.random else user, batch_size(example.to(user.device))
 
-            def real(rows: slice, chunk: Any = chunk) -> Tensor:
+            def hits(chunk: Chunk, rows: slice) -> Tensor:
+                check_classes(labels := chunk.labels[rows].cpu(), user.classes)
                 with seeded(seed, "score", chunk.start + rows.start):
-                    answers, _ = predict(call, chunk.images[rows].to(device), chunk.labels[rows], draws, random)
-                return answers == chunk.labels[rows, None]
+                    answers, _ = predict(call, chunk.images[rows].to(user.device), labels, draws, user.random)
+                return answers == labels[:, None]
 
-            hits += micro_batches.map(real, len(chunk.images))
-    return stats.rate(torch.cat(hits).numpy(), size)
+            micro_batches, found = MicroBatches(size), []
+            for chunk in batches.chunks(size):
+                found += micro_batches.map(partial(hits, chunk), len(chunk.images))
+    return stats.rate(torch.cat(found).numpy(), size)
 
 
 def in_halves(model: Model) -> Model:
@@ -85,10 +82,8 @@ def predict(model: Model, images: Tensor, labels: Tensor, draws: int, random: bo
 def vote(model: nn.Module, image: Tensor, draws: int, seed: int) -> tuple[int, float]:
     """The class that `draws` calls on one `(C, H, W)` image give most often, and its share of them."""
     at_least(1, draws=draws)
-    with restoring(model), seeded(seed, "vote"):
-        images = as_images(image[None])
-        device, dtype = device_and_dtype(model, images)
-        call = partial(first_call, checked(model, dtype))
-        answers = predict(call, images.to(device), torch.zeros(1, dtype=torch.long), draws, random=False)[0][0]
+    images = as_images(image[None])
+    with user_model(model, images, probe_randomness=False) as user, seeded(seed, "vote"):
+        answers = predict(user, images.to(user.device), torch.zeros(1, dtype=torch.long), draws, random=False)[0][0]
     winner = answers.mode().values
     return int(winner), float((answers == winner).float().mean())

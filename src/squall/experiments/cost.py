@@ -41,7 +41,7 @@ def jobs(experiment: Experiment, row: Row, scale: Scale) -> Iterator[tuple[Hasha
     calls = setup.images * setup.members
     yield (setup, row.attack, row.needs_surrogates), passing(setup.model, calls * row.attack.passes, k, row.learned)
     if experiment.measures == "accuracy":
-        effort = EFFORTS[scale.effort]
+        effort = EFFORTS[scale.effort].budget
         yield (setup, row.attack, row.needs_surrogates, "scoring"), passing(setup.model, calls * OVERHEAD, k)
         # A barrage's gradient is so noisy that the audit tends to spend all that it may.
         yield setup, passing(setup.model, calls * (OVERHEAD + (effort.most_steps if k else effort.steps)), k)

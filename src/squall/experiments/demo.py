@@ -9,6 +9,7 @@ from squall.data import digits
 from squall.evaluation.analyses.comparison import Comparison, compare
 from squall.evaluation.audit import audit
 from squall.reports.comparison import write_comparison
+from squall.results.settings import Provenance
 from squall.runtime import files
 from squall.training.loop import train
 
@@ -28,8 +29,8 @@ def run_demo(out: Path, progress: Callable[[int, int], None], epochs: int = 25) 
             progress(before * state.steps + state.step, len(MODELS) * state.steps)
 
         model = train(None, digits("train"), recipe, out=out / name / "model", progress=show, **settings)
-        about = {"model": name, "data": "scikit-learn's digits", "command": "squall demo"}
+        about: Provenance = {"model": name, "data": "scikit-learn's digits", "command": "squall demo"}
         results[name] = audit(model, *digits("test"), threat=Linf(EPS), out=out / name / "audit", about=about)
     comparison = compare(results)
-    write_comparison(comparison, out, reserved=True)
+    write_comparison(comparison.results, comparison.differences, out)
     return comparison

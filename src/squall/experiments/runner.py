@@ -26,6 +26,7 @@ from squall.experiments.splits import Splits
 from squall.models import open_model
 from squall.nets.pretrained import Classifier
 from squall.nets.surrogate import Surrogates
+from squall.results.settings import Provenance
 from squall.runtime import files
 from squall.runtime.seeding import seeded
 from squall.training.folder import read_history
@@ -136,13 +137,17 @@ class Runner:
 
     def audited(self, setup: Setup, name: str, learned: bool, effort: str, attack: Attack | None = None) -> Result:
         images = self.images(setup)
-        about = {"model": getattr(setup.model, "name", setup.model), "data": self.data, "hardware": self.hardware}
+        about: Provenance = {
+            "model": setup.model.name if isinstance(setup.model, Training) else setup.model,
+            "data": self.data,
+            "hardware": self.hardware,
+        }
         with self.defended(setup, learned) as model:
             causes = (*self.causes(model, setup, learned), setup.targeted, effort, attack and identity.describe(attack))
             with self.folder("audits", name, *causes) as folder:
                 return audit(
                     model, images, threat=setup.threat, effort=effort, seed=self.seed, targets=setup.targeted,
-                    attack=attack or (), repair=attack is None, out=folder, about=about,
+                    attack=attack or (), repair=attack is None, check=attack is None, out=folder, about=about,
                     progress=lambda done, count: self.progress(f"Running {name}, {done} of {count} images"),
                 )  # fmt: skip
 

@@ -12,17 +12,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
-from squall.core import stats
-from squall.evaluation.progress import MARKS
-from squall.evaluation.result import Result
 from squall.reports import plots, summary
 from squall.reports.exports import most_frequent, picture
 from squall.reports.page import write_page
+from squall.results.figures import Figures
+from squall.results.outcomes import LEAST_DISTANCE, PROGRESS_STEPS
 
 
-def write_report(result: Result, path: Path) -> None:
-    outcomes, batch = result.outcomes, result.settings["batch_size"]
-    overstated = stats.difference(outcomes.hits(outcomes.plain), batch, outcomes.hits(outcomes.attacked), batch)
+def write_report(result: Figures, path: Path) -> None:
     write_page(
         path,
         "audit.html",
@@ -31,7 +28,9 @@ def write_report(result: Result, path: Path) -> None:
         verdict=summary.verdict(result),
         scope=summary.scope(result),
         rows=summary.rows(result),
-        overstated=summary.points(overstated),
+        overstated=summary.points(result.paired(result.outcomes.plain, result.outcomes.attacked)),
+        trust=summary.trust(result),
+        baseline=summary.baseline(result),
         least_distance=least_distance(result),
         retry_plot=retry_plot(result) if result.random else None,
         progress_plot=progress_plot(result),
@@ -40,9 +39,9 @@ def write_report(result: Result, path: Path) -> None:
     )
 
 
-def least_distance(result: Result) -> float | None:
+def least_distance(result: Figures) -> float | None:
     """The median over the images that are mostly right when clean."""
-    distances = result.outcomes.evidence.get("least distance")
+    distances = result.outcomes.evidence.get(LEAST_DISTANCE)
     right = result.outcomes.hits(result.outcomes.clean).mean(1) > 0.5
     return float(np.median(distances[right])) if distances is not None and right.any() else None
 
@@ -54,7 +53,7 @@ def retry_axes(axes: Axes) -> None:
     plots.legend(axes)
 
 
-def retry_plot(result: Result) -> Markup:
+def retry_plot(result: Figures) -> Markup:
     drawing, axes = plots.figure("Submissions of the same image", "Right every time")
     for name, label in (("robust", "Under attack"), ("clean", "Clean")):
         plots.band(axes, list(result.retries[name]), list(result.retries[name].values()), label)
@@ -62,14 +61,16 @@ def retry_plot(result: Result) -> Markup:
     return plots.svg(drawing)
 
 
-def progress_plot(result: Result) -> Markup | None:
-    remaining, active = result.extras["progress"].numpy()
+def progress_plot(result: Figures) -> Markup | None:
+    correct, active = result.extras["progress"].numpy()
     if not (count := int(np.count_nonzero(active))):
         return None
-    drawing, axes = plots.figure("Steps an image, on average", "Images still standing")
-    shares = remaining[:count] / result.settings["images"]
-    axes.plot(MARKS[:count], shares, marker="o" if count == 1 else "", label="On the attack's draws", clip_on=False)
-    axes.axhline(result.outcomes.resisted.mean(), color=plots.INK, linestyle="--", linewidth=1, label="Scored")
+    drawing, axes = plots.figure("Steps an image, on average", "Images still right")
+    shares = correct[:count] / result.settings["images"]
+    axes.plot(
+        PROGRESS_STEPS[:count], shares, marker="o" if count == 1 else "", label="On the attack's draws", clip_on=False
+    )
+    axes.axhline(result.resisted.mean(), color=plots.INK, linestyle="--", linewidth=1, label="Scored")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylim(bottom=0)
     plots.legend(axes)
@@ -82,7 +83,7 @@ def data_url(image: Tensor) -> str:
     return "data:image/png;base64," + base64.b64encode(encoded.getvalue()).decode()
 
 
-def examples(result: Result) -> list[dict[str, Any]]:
+def examples(result: Figures) -> list[dict[str, Any]]:
     rows, outcomes, attacked = result.extras["example_rows"].tolist(), result.outcomes, torch.empty(0)
     batches = result.read_adversarial()
     while len(attacked) <= max(rows):
@@ -114,14 +115,21 @@ def examples(result: Result) -> list[dict[str, Any]]:
     return shown
 
 
-def python_call(result: Result) -> str:
+def python_call(result: Figures) -> str:
     settings, threat = result.settings, result.threat
-    arguments = [f"threat=squall.{type(threat).__name__}({threat.eps!r})", f"effort={settings['effort']!r}"]
+    built_in = "name" not in settings["threat"]
+    arguments = [
+        f"threat=squall.{type(threat).__name__}({threat.eps!r})" if built_in else "threat=threat",
+        f"effort={settings['effort']!r}",
+    ]
     arguments += [f"seed={settings['seed']}", f"batch_size={settings['batch_size']}"]
     options = {
         f"attack=[{', '.join(settings['attacks'])}]": settings["attacks"],
         "targets=targets": settings["targets"],
         "source=source": settings["source"],
+        "candidates=candidates": settings.get("candidates"),
+        f"reject={settings.get('reject')}": settings.get("reject") is not None,
+        "check=False": settings.get("checks") == [],
         "repair=False": not settings["repair"],
         "png=True": settings["png"],
     }

@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from squall.evaluation.result import Result
 from squall.reports.summary import class_name, image_name
+from squall.results.figures import Figures
+from squall.results.outcomes import LEAST_DISTANCE
 from squall.runtime import files
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -38,7 +39,7 @@ def most_frequent(predictions: np.ndarray) -> int:
     return int(classes[counts.argmax()])
 
 
-def write_per_image(result: Result, path: Path) -> None:
+def write_per_image(result: Figures, path: Path) -> None:
     outcomes = result.outcomes
     columns = {
         "clean": outcomes.hits(outcomes.clean).mean(1),
@@ -47,9 +48,13 @@ def write_per_image(result: Result, path: Path) -> None:
         "distance": outcomes.distance,
     }
     if outcomes.targets is not None:
-        columns |= {"target": outcomes.targets, "success": 1 - outcomes.resisted.mean(1)}
-    if "least distance" in outcomes.evidence:
-        columns["least_distance"] = outcomes.evidence["least distance"]
+        columns |= {"target": outcomes.targets, "success": 1 - result.resisted.mean(1)}
+    if (reject := result.settings.get("reject")) is not None:
+        columns["rejected"] = (outcomes.attacked == reject).mean(1)
+    for name, answers in (("own_attack", outcomes.own), ("baseline", outcomes.baseline)):
+        columns |= {} if answers is None else {name: outcomes.hits(answers).mean(1)}
+    if LEAST_DISTANCE in outcomes.evidence:
+        columns["least_distance"] = outcomes.evidence[LEAST_DISTANCE]
     rows = (
         {
             "index": row,
@@ -71,7 +76,7 @@ def picture(image: Tensor) -> Image.Image:
     return Image.fromarray(pixels if len(image) in (3, 4) else pixels[..., 0])
 
 
-def write_pngs(result: Result, folder: Path) -> None:
+def write_pngs(result: Figures, folder: Path) -> None:
     """A file for each adversarial image, and a labels.csv that makes the folder DATA for another command."""
     names = [f"{row:06}.png" for row in range(len(result.outcomes.labels))]
     for name, image in zip(names, (image for batch in result.read_adversarial() for image in batch), strict=True):

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from squall.core.stats import Estimate
-from squall.evaluation.result import Result
+from squall.results.figures import Figures
 
 
 class Row(NamedTuple):
@@ -12,24 +12,65 @@ class Row(NamedTuple):
     attacked: Estimate | None
 
 
-def verdict(result: Result) -> str:
+def verdict(result: Figures) -> str:
     clean, robust = result.clean.value, result.robust.value
-    if not result.trusted:
+    attack = "The named attack" if result.settings["attacks"] else "The attack"
+    if result.own_attack and any(check.name == "named_attack" and check.status == "failed" for check in result.checks):
         return (
-            f"The attack at {result.threat} probably failed: it left {robust:.1%} accuracy of a clean {clean:.1%}, "
-            "and the true figure may be far lower."
+            f"{attack} at {result.threat} is too weak: it left {robust:.1%} accuracy of a clean {clean:.1%}, and the "
+            f"audit's own attacks {result.own_attack.value:.1%}."
+        )
+    if not result.trusted:
+        failed = any(check.status == "failed" for check in result.checks) or not result.checks
+        return (
+            f"{attack} at {result.threat} {'may have failed' if failed else 'could not be checked'}: it left "
+            f"{robust:.1%} accuracy of a clean {clean:.1%}, and the true figure may be far lower."
         )
     if result.success is not None:
         return (
             f"An attack at {result.threat} reaches its target in {result.success.value:.1%} of calls, and takes "
             f"accuracy from {clean:.1%} to {robust:.1%}."
         )
-    return f"Under attack at {result.threat}, accuracy goes from {clean:.1%} to {robust:.1%}."
+    found = f"Under attack at {result.threat}, accuracy goes from {clean:.1%} to {robust:.1%}"
+    if result.wrong_accepted is not None:
+        return f"{found}, and a wrong class is accepted in {result.wrong_accepted.value:.1%} of calls."
+    return f"{found}."
 
 
-def rows(result: Result) -> list[Row]:
+def baseline(result: Figures) -> str:
+    """Whether the defence beats the classifier inside it; nothing if there is none."""
+    if result.baseline is None or (gain := result.gain_over_baseline) is None:
+        return ""
+    if gain.high < 0:
+        answer = "The defence is less robust than"
+    elif gain.low <= 0:
+        answer = "The defence is not clearly more robust than"
+    else:
+        answer = "The defence is more robust than" if result.trusted else "This untrusted figure is above that of"
+    return f"{answer} the classifier inside it, which keeps {result.baseline.value:.1%} alone: {points(gain)}."
+
+
+def trust(result: Figures) -> str:
+    """What the badge rests on."""
+    if not result.checks:
+        return "This result is from a release that did not list its checks."
+    passed, count = sum(check.status == "passed" for check in result.checks), len(result.checks)
+    return (
+        f"Trusted: all {count} checks passed." if result.trusted else f"Not trusted: {passed} of {count} checks passed."
+    )
+
+
+def rows(result: Figures) -> list[Row]:
     """The figures that apply to this model."""
-    found = [Row("One call", result.clean, result.robust), Row("Plain PGD would claim", None, result.plain_pgd)]
+    found = [Row("One call", result.clean, result.robust)]
+    if result.own_attack is not None:
+        found.append(Row("The audit's own attacks", None, result.own_attack))
+    found.append(Row("Plain PGD would claim", None, result.plain_pgd))
+    for name, title in (("rejected", "Rejected"), ("wrong_accepted", "Wrong but accepted")):
+        if shares := result.abstention.get(name):
+            found.append(Row(title, shares["clean"], shares["robust"]))
+    if result.baseline is not None:
+        found.append(Row("Inner classifier alone", result.baseline_clean, result.baseline))
     if result.success is not None:
         found.append(Row("Target reached", None, result.success))
     if result.top5:
@@ -45,7 +86,7 @@ def rows(result: Result) -> list[Row]:
     return found
 
 
-def scope(result: Result) -> str:
+def scope(result: Figures) -> str:
     """What was measured, in a line."""
     settings, count = result.settings, result.settings["images"]
     draws = f"{result.outcomes.attacked.shape[1]} fresh draws each" if result.random else "a model that is not random"
@@ -58,10 +99,10 @@ def points(difference: Estimate) -> str:
     return f"{100 * difference.value:+.1f} points ({100 * difference.low:+.1f} to {100 * difference.high:+.1f})"
 
 
-def class_name(result: Result, number: int) -> str:
+def class_name(result: Figures, number: int) -> str:
     classes = result.about.get("classes") or ()
     return "no answer" if number < 0 else classes[number] if number < len(classes) else str(number)
 
 
-def image_name(result: Result, row: int) -> str:
+def image_name(result: Figures, row: int) -> str:
     return result.about["names"][row] if result.about.get("names") else f"image {row}"

@@ -1,43 +1,45 @@
 """The tables and plots of sweeps and of gradient statistics."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from matplotlib.ticker import MaxNLocator
 
-from squall.evaluation.analyses.gradients import GradientStatistics
-from squall.evaluation.analyses.sweeps import Sweep
 from squall.reports import plots
 from squall.reports.comparison import table_row
 from squall.reports.exports import write_table
+from squall.results.figures import Figures
 
 AXES = {"steps": "Attack steps", "draws": "Draws a step", "k": "Transforms (k)", "members": "Members"}
 
 
-def write_sweep(sweep: Sweep, folder: Path) -> None:
-    values, results = list(sweep.results), list(sweep.results.values())
-    write_table(folder / "table.csv", [{sweep.over: value} | table_row(r) for value, r in sweep.results.items()])
+def write_sweep(over: str, found: Mapping[float, Figures], folder: Path) -> None:
+    values, results = list(found), list(found.values())
+    write_table(folder / "table.csv", [{over: value} | table_row(r) for value, r in found.items()])
 
-    in_levels = sweep.over == "eps" and results[0].threat.norm == "linf"
-    places = [255 * value for value in values] if in_levels else values
-    drawing, axes = plots.figure(AXES.get(sweep.over, "L∞ radius, in 255ths" if in_levels else "L2 radius"), "Accuracy")
+    scale, title = results[0].threat.axis if over == "eps" else (1, AXES[over])
+    places = [scale * value for value in values]
+    drawing, axes = plots.figure(title, "Accuracy")
     plots.band(axes, places, [result.robust for result in results], "Under attack")
     plots.band(axes, places, [result.clean for result in results], "Clean")
     if results[0].success is not None:
         plots.band(axes, places, [result.success for result in results if result.success], "Target reached")
     if doubted := [(place, r.robust.value) for place, r in zip(places, results, strict=True) if not r.trusted]:
         axes.plot(*zip(*doubted, strict=True), "x", color="black", markersize=8, label="Not trusted", clip_on=False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=sweep.over != "eps"))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=over != "eps"))
     axes.set_ylim(bottom=0)
     plots.legend(axes)
     plots.save(drawing, folder / "plot.png")
 
 
-def write_gradients(found: GradientStatistics, folder: Path) -> None:
-    write_table(folder / "table.csv", [{"of": name, **figures} for name, figures in found.summary().items()])
+def write_gradients(
+    summary: Mapping[str, Mapping[str, float]], norms: torch.Tensor, cosines: torch.Tensor, folder: Path
+) -> None:
+    write_table(folder / "table.csv", [{"of": name, **figures} for name, figures in summary.items()])
     curves = [
-        ("norm", "L2 norm of the gradient", 1, found.norms),
-        ("cosine", "|cos| with the step before", 2, found.cosines),
+        ("norm", "L2 norm of the gradient", 1, norms),
+        ("cosine", "|cos| with the step before", 2, cosines),
     ]
     rows = []
     for name, title, first, values in curves:

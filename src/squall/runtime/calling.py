@@ -1,62 +1,135 @@
-"""Calling a stranger's model and handing it back untouched."""
+"""The one set-up of a user's model, which `audit`, `score` and the named attacks share."""
 
 import itertools
-import random
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.overrides import TorchFunctionMode
 
 from squall.runtime.memory import out_of_memory
-from squall.runtime.seeding import Generator, adopting, fingerprint, fresh_seed, preserved, seeded
+from squall.runtime.randomness import Randomness, randomness, same_logits, seedable
+from squall.runtime.seeding import preserved, seeded
+from squall.runtime.state import Snapshot, restoring
 
+T = TypeVar("T")
 Model = Callable[[Tensor], Tensor]
+"""Any function from images to logits."""
+
+# Enough calls to meet randomness that seldom changes an answer and moves no generator that Squall knows.
+RANDOMNESS_CALLS = 16
+
+
+@dataclass(frozen=True)
+class UserModel:
+    """The user's own model. Calling it gives checked logits in float32 or wider. Only this is ever scored.
+
+    Attributes:
+        replayable: One seed gives one draw.
+        needs_autograd: The model differentiates inside its forward pass, so it fails under `no_grad`.
+        needs_two_images: It fails on a batch of one, so a lone image is given to it twice.
+        initial_state: Set if a call changes the model. Every call then starts from this state.
+    """
+
+    module: nn.Module
+    device: torch.device
+    dtype: torch.dtype
+    classes: int = 0
+    randomness: Randomness = "fresh"
+    replayable: bool = True
+    needs_autograd: bool = False
+    needs_two_images: bool = False
+    initial_state: Snapshot | None = None
+
+    @property
+    def random(self) -> bool:
+        return self.randomness == "fresh"
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.call(self.module, images)
+
+    def call(self, function: Model, images: Tensor) -> Tensor:
+        """`function`, which is the module or a copy of it, called with the care that this model needs."""
+        if self.needs_two_images and len(images) == 1:
+            return self.call(function, images.repeat(2, 1, 1, 1))[:1]
+        recording = torch.is_grad_enabled()
+        # A model that reseeds must not reseed the attack.
+        generators = preserved() if self.randomness == "frozen" else nullcontext()
+        try:
+            with generators, torch.enable_grad() if self.needs_autograd else nullcontext():
+                logits = function(images.to(self.device, self.dtype, copy=True))  # it may write to its input
+        finally:
+            if self.initial_state:
+                self.initial_state.restore()
+        logits = checked_logits(logits, images)
+        return logits if recording or not self.needs_autograd else logits.detach()
 
 
 @contextmanager
-def restoring(model: nn.Module) -> Iterator[None]:
-    """Lend `model` to the block with autograd on, and restore its modes, buffers, gradients and generators after.
+def user_model(module: nn.Module, images: Tensor, *, probe_randomness: bool = True) -> Iterator[UserModel]:
+    """Find out from a few `images` how `module` must be called, and hand it back untouched after the block.
 
-    Norm layers use their stored statistics. Other layers keep their mode, so noise that is on stays on.
+    Without `probe_randomness` the model is taken to be random, which is always safe.
     """
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"the model must be an nn.Module, not {type(model).__name__}; wrap it in one")
-    modes = {module: module.training for module in model.modules()}
-    gradients = {parameter: parameter.grad for parameter in model.parameters()}
-    with torch.inference_mode(False), adopting(own_generators(model)):
-        buffers = [(m, name, b, b.clone()) for m in modes for name, b in m.named_buffers(recurse=False)]
+    with restoring(module) as snapshot:
+        device, dtype = device_and_dtype(module, images)
+        images = images.to(device, copy=True)
+        with seeded(0, "set-up"):
+            model = first_working(UserModel(module, device, dtype), images)
+            model = replace(model, initial_state=snapshot if keeps_state(model, images, snapshot) else None)
+            if probe_randomness:
+                model = replace(model, randomness=randomness(model, images, RANDOMNESS_CALLS))
+        with seedable(model, images) if probe_randomness and model.random else nullcontext(True) as replayable:
+            yield replace(model, replayable=replayable)
+
+
+@torch.no_grad()
+def first_working(model: UserModel, images: Tensor) -> UserModel:
+    """`model` with the plainest way of calling it that works on one image."""
+    errors = []
+    for two, autograd in itertools.product((False, True), repeat=2):
+        trial = replace(model, needs_two_images=two, needs_autograd=autograd)
         try:
-            for parameter in gradients:
-                parameter.grad = None
-            for module in modes:
-                module.training &= not isinstance(module, _NormBase)
-            yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-            for parameter, gradient in gradients.items():
-                parameter.grad = gradient
-            for module, name, buffer, saved in buffers:
-                setattr(module, name, buffer)
-                if not torch.equal(buffer, saved):
-                    buffer.data.copy_(saved)
+            return replace(trial, classes=trial(images[:1]).shape[1])
+        except Exception as error:
+            if out_of_memory(error):
+                raise
+            errors.append(error)
+    if isinstance(errors[0], ValueError):
+        raise errors[0]
+    raise ValueError(
+        f"the model fails on images of shape {tuple(images[:1].shape)} ({type(errors[0]).__name__}: {errors[0]}); "
+        "check that their size and channels are those that it expects"
+    ) from errors[0]
 
 
-def in_front(layer: nn.Module, model: nn.Module) -> nn.Module:
-    """`layer` and then `model`, in the mode that `model` has. `train()` would reset the layers inside."""
-    both = nn.Sequential(layer, model)
-    both.training = layer.training = model.training
-    return both
+@torch.no_grad()
+def keeps_state(model: UserModel, images: Tensor, snapshot: Snapshot) -> bool:
+    """Whether calls change the model's weights, or buffers on which its answers depend."""
+    with seeded(0):
+        first = model(images)
+    if not (changed := snapshot.changed()):
+        return False
+    with seeded(0):
+        second = model(images)
+    snapshot.restore()
+    return any(isinstance(tensor, nn.Parameter) for tensor in changed) or not same_logits(first, second)
 
 
-def own_generators(model: nn.Module) -> list[Generator]:
-    """The generators that the model's modules keep as attributes."""
-    values = {id(value): value for module in model.modules() for value in vars(module).values()}.values()
-    return [v for v in values if isinstance(v, Generator) and not isinstance(v, random.SystemRandom)]
+def checked_logits(logits: object, images: Tensor) -> Tensor:
+    if not isinstance(logits, Tensor):
+        raise ValueError(f"the model returns a {type(logits).__name__}; wrap it to return the logits alone")
+    if logits.ndim == len(images) == 1:  # a bare `squeeze` in the model takes a batch of one with it
+        logits = logits[None]
+    if logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
+        raise ValueError(
+            f"the model returns shape {tuple(logits.shape)} for {len(images)} images; "
+            f"it must return ({len(images)}, classes), a logit for each of two classes or more"
+        )
+    return logits.to(images.device, torch.promote_types(logits.dtype, torch.float32))
 
 
 def device_and_dtype(model: nn.Module, images: Tensor) -> tuple[torch.device, torch.dtype]:
@@ -66,73 +139,30 @@ def device_and_dtype(model: nn.Module, images: Tensor) -> tuple[torch.device, to
     return first.device, first.dtype
 
 
-def checked(model: Model, dtype: torch.dtype) -> Model:
-    """`model` on a copy of the images in its own precision, since it may write to them, giving float32 or wider."""
+class Counting:
+    """`model`, with a count of the `images` that it has been called on."""
 
-    def call(images: Tensor) -> Tensor:
-        logits = model(images.to(dtype, copy=True))
-        if not isinstance(logits, Tensor):
-            raise ValueError(f"the model returns a {type(logits).__name__}; wrap it to return the logits alone")
-        if logits.ndim == len(images) == 1:  # a bare `squeeze` in the model takes a batch of one with it
-            logits = logits[None]
-        if logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
-            raise ValueError(
-                f"the model returns shape {tuple(logits.shape)} for {len(images)} images; "
-                f"it must return ({len(images)}, classes), a logit for each of two classes or more"
-            )
-        return logits.to(images.device, torch.promote_types(logits.dtype, torch.float32))
+    def __init__(self, model: Model) -> None:
+        self.model, self.images = model, 0
 
-    return call
+    def __call__(self, images: Tensor) -> Tensor:
+        self.images += len(images)
+        return self.model(images)
 
 
-def isolated(model: Model) -> Model:
-    """`model`, kept from reseeding the generators that the attack draws from. Only for one that does not vary."""
-
-    def call(images: Tensor) -> Tensor:
-        with preserved():
-            return model(images)
-
-    return call
-
-
-@torch.no_grad()
-def first_call(model: Model, images: Tensor) -> Tensor:
-    """The model's logits, with a failure put in words."""
+def attempt(job: Callable[[], T]) -> T | Exception:
+    """The job's result, or its error. For calls that a user's model was not written for, and may fail in any way."""
     try:
-        return model(images)
+        with warnings.catch_warnings(action="ignore"):
+            return job()
     except Exception as error:
-        if isinstance(error, ValueError) or out_of_memory(error):
+        if out_of_memory(error):
             raise
-        raise ValueError(
-            f"the model fails on images of shape {tuple(images.shape)} ({type(error).__name__}: {error}); "
-            "check that their size and channels are those that it expects"
-        ) from error
+        return error.with_traceback(None)
 
 
-class Sampling(TorchFunctionMode):
-    """Notes whether torch draws at all, which shows a generator that the model seeds and then hides or restores."""
-
-    seen = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= getattr(func, "__name__", "").startswith(
-            ("rand", "normal_", "uniform_", "bernoulli", "multinomial")
-        )
-        return func(*args, **(kwargs or {}))
-
-
-@torch.no_grad()
-def randomness(model: Model, images: Tensor, calls: int = 3) -> str:
-    """`"fresh"` if calls differ, `"frozen"` if the model resets a generator so that they do not, or `"none"`.
-
-    A model that moves a generator on counts as fresh even when these few answers happen to agree.
-    """
-    with seeded(fresh_seed()):
-        before = fingerprint()
-        with Sampling() as sampling:
-            first = first_call(model, images)
-        after = fingerprint()
-        for _ in range(calls - 1):
-            if not torch.allclose(model(images), first, rtol=1e-5, atol=1e-7, equal_nan=True) or fingerprint() != after:
-                return "fresh"
-    return "none" if before == after and not sampling.seen else "frozen"
+def in_front(layer: nn.Module, model: nn.Module) -> nn.Module:
+    """`layer` and then `model`, in the mode that `model` has. `train()` would reset the layers inside."""
+    both = nn.Sequential(layer, model)
+    both.training = layer.training = model.training
+    return both

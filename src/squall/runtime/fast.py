@@ -1,4 +1,4 @@
-"""A faster twin of a classifier, for attacks. Scoring never uses it."""
+"""Running a classifier faster, for attacks and training. Scoring never does."""
 
 import copy
 from collections import Counter
@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from squall.runtime.calling import Model, own_generators
+from squall.runtime.calling import Model
+from squall.runtime.state import own_generators
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How the twin runs. A run stores its plan, so that it resumes with the same."""
+    """How a model is run. A run stores its plan, so that it resumes with the same."""
 
     bfloat16: bool = False
     channels_last: bool = False
@@ -37,10 +38,11 @@ class PooledNoise(TorchFunctionMode):
     """Serves Gaussian noise, uniform noise and dropout as windows, at random places, into pools drawn in advance.
 
     Each draw has the right distribution, but two may overlap, which an attacker can afford and a scorer cannot. In
-    return a draw costs only a copy, and one seed gives the same noise in any precision and layout, so that a twin can
+    return a draw costs only a copy, and one seed gives the same noise in any precision and layout, so that a plan can
     be checked against its model.
     """
 
+    # The least number of places at which a window may start, so that two draws seldom overlap much.
     SPARE = 1 << 20
 
     def __init__(self) -> None:
@@ -48,18 +50,31 @@ class PooledNoise(TorchFunctionMode):
         self.pools: dict[tuple[Any, ...], Tensor] = {}
 
     @staticmethod
-    def serves(func: Any, kwargs: Any) -> bool:
+    def serves(func: Any, args: Any, kwargs: Any) -> bool:
         if func is F.dropout:
             return kwargs["training"] and 0 < kwargs["p"] < 1
+        if func in (Tensor.normal_, Tensor.uniform_):
+            return kwargs.get("generator") is None and args[0].is_floating_point()
         return func in (torch.randn_like, torch.rand_like) and not kwargs
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.serves(func, kwargs):
-            return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if not self.serves(func, args, kwargs):
+            return func(*args, **kwargs)
         if func is F.dropout:
             mask = (self.window(torch.rand, args[0]) >= kwargs["p"]).to(args[0].dtype).div_(1 - kwargs["p"])
             return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
+        if func is Tensor.normal_:
+            given = {"mean": 0, "std": 1} | dict(zip(("mean", "std"), args[1:], strict=False)) | kwargs
+            return self.fill(args[0], torch.randn, given["std"], given["mean"])
+        if func is Tensor.uniform_:
+            given = {"from": 0, "to": 1} | dict(zip(("from", "to"), args[1:], strict=False)) | kwargs
+            return self.fill(args[0], torch.rand, given["to"] - given["from"], given["from"])
         return self.window(torch.randn if func is torch.randn_like else torch.rand, args[0]).clone()
+
+    def fill(self, tensor: Tensor, sample: Callable[..., Tensor], scale: float, shift: float) -> Tensor:
+        torch.mul(self.window(sample, tensor), scale, out=tensor.data)
+        return tensor.add_(shift) if shift else tensor
 
     def window(self, sample: Callable[..., Tensor], like: Tensor) -> Tensor:
         size = max(self.SPARE, 1 << like.numel().bit_length())
@@ -132,7 +147,7 @@ def fold(conv: Any, norm: Any) -> None:
 
 
 def tuned(model: nn.Module, plan: Plan, example: Tensor, noise: TorchFunctionMode | None = None) -> Model:
-    """The model's twin under `plan`. It may differ from the model, so check its gradient before relying on it."""
+    """The model under `plan`. Its answers may differ, so `planner` checks them first."""
     runnable: Any = model
     if plan.fold:
         runnable = frozen_copy(model)

@@ -22,7 +22,7 @@ def out_of_memory(error: Exception) -> bool:
 
 
 class MicroBatches:
-    """Works through a batch in pieces, which halve for good each time that memory runs out."""
+    """Works through a batch in micro-batches, which halve for good each time that memory runs out."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -35,7 +35,7 @@ class MicroBatches:
         return results
 
     def next(self, job: Callable[[slice], T], start: int, count: int) -> tuple[T, int]:
-        """The result for the largest piece from `start` that fits, and where that piece ends."""
+        """The result for the largest micro-batch from `start` that fits, and where it ends."""
         while True:
             end = min(start + self.size, count)
             try:

@@ -1,4 +1,4 @@
-"""The processes that share a run, under `torchrun`. A lone process is a team of one."""
+"""The processes that share a run, under `torchrun`. A lone process is a group of one."""
 
 import os
 from collections.abc import Iterable, Iterator

@@ -2,72 +2,28 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from squall.attacks.gradients import Backprop
 from squall.defenses.barrage import Barrage
-from squall.losses import soft_margin
 from squall.models.checkpoints import split_barrage
 from squall.runtime.calling import Model
-from squall.runtime.fast import DenseNoise, Plan, PooledNoise, has_fast_bfloat16, tuned
+from squall.runtime.fast import DenseNoise, Plan, tuned
 from squall.runtime.memory import MicroBatches
+from squall.runtime.planner import plan_training
 from squall.runtime.processes import ProcessGroup
-from squall.runtime.seeding import seeded
 from squall.training.loader import Batch
 from squall.training.recipe import Recipe
 
-# Below this many pixels in a batch, casts and changes of layout cost more than they save.
-SMALL_BATCH = 16_384
-# The pixels that a run must pass through the model before compilation pays for itself on a GPU. On a CPU it never
-# does: the convolutions take nearly all the time, and compilation leaves them as they are.
-LONG_JOB = 2e9
-GRADIENT_TOLERANCE = 0.5
-
 
 def choose_plan(model: nn.Module, recipe: Recipe, images: Tensor, pixels: int, known: bool) -> Plan:
-    """The fastest way of running `model` that leaves its gradient right on the batch `images`. Nothing is timed.
-
-    `pixels` is the size of the whole job, and `known` says that Squall built the network, so that it compiles.
-    """
-    device = images.device
-    large = images[:, 0].numel() >= SMALL_BATCH
-    wanted = {"auto": large and has_fast_bfloat16(device), "bfloat16": True, "float32": False}[recipe.precision]
-    precisions = (True, False) if wanted and recipe.precision == "auto" else (wanted,)
-    plans = [Plan(bfloat16=half, channels_last=last) for half in precisions for last in (large, False)]
-    probe = copy.deepcopy(split_barrage(model)[1]).eval()
-    plan = next((plan for plan in plans[:-1] if keeps_gradient(probe, plan, images[:4])), plans[-1])
-    if recipe.compile == "auto":
-        return replace(plan, compile=known and device.type == "cuda" and pixels >= LONG_JOB and can_compile(device))
-    if recipe.compile and not can_compile(device):
-        raise ValueError(f"compile=true needs a working compiler for {device.type}; install one, or set compile=false")
-    return replace(plan, compile=recipe.compile)
-
-
-def keeps_gradient(net: nn.Module, plan: Plan, images: Tensor) -> bool:
-    def gradient(plan: Plan) -> Tensor:
-        with seeded(0, "plan"):
-            source = Backprop(tuned(net, plan, images, PooledNoise()), soft_margin)
-            return source(images, images.new_zeros(len(images), dtype=torch.long)).gradient
-
-    if plan == Plan():
-        return True
-    with suppress(RuntimeError, TypeError):  # a `view` of channels-last memory, an operator without bfloat16
-        exact = gradient(Plan())
-        return bool((gradient(plan) - exact).norm() <= GRADIENT_TOLERANCE * exact.norm())
-    return False
-
-
-def can_compile(device: torch.device) -> bool:
-    """Found by trying, since compilation needs a compiler, Python's headers and, on a GPU, Triton."""
-    with suppress(RuntimeError):
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
-        return True
-    return False
+    """`pixels` is the size of the whole job, and `known` says that Squall built the network, so that it compiles."""
+    compile = False if recipe.compile == "auto" and not known else recipe.compile
+    return plan_training(copy.deepcopy(split_barrage(model)[1]).eval(), images, pixels, recipe.precision, compile)
 
 
 class Learner:
@@ -118,18 +74,18 @@ class Learner:
             parameter.requires_grad_(training)
 
     def descend(self, loss_of: Callable[[Batch], Tensor], batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
-        """One step of `optimizer` down the whole team's mean gradient. Returns this process's loss.
+        """One step of `optimizer` down the whole process group's mean gradient. Returns this process's loss.
 
-        Where memory is short, the gradient is added up over pieces of the batch.
+        Where memory is short, the gradient is added up over micro-batches.
         """
         parameters = [parameter for param_group in optimizer.param_groups for parameter in param_group["params"]]
         count = len(batch.images)
 
-        def accumulate(piece: slice) -> Tensor:
+        def accumulate(first: slice) -> Tensor:
             for parameter in parameters:
                 parameter.grad = None
             losses = []
-            for part in map(Batch._make, zip(*(column.split(piece.stop) for column in batch), strict=True)):
+            for part in map(Batch._make, zip(*(column.split(first.stop) for column in batch), strict=True)):
                 loss = loss_of(part) * (len(part.images) / count)
                 loss.backward()
                 losses.append(loss.detach())

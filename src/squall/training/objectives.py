@@ -130,7 +130,7 @@ class Mma(Objective):
 
     def prepare(self, count: int, channels: int) -> None:
         self.max_eps = self.recipe.max_eps or 4 * self.recipe.eps
-        self.floor = min(0.005 if self.recipe.norm == "linf" else 0.5, self.max_eps)
+        self.floor = min(self.threat.least_radius, self.max_eps)
         self.register_buffer("radii", torch.full((count,), self.floor))
 
     def forward(self, batch: Batch) -> Tensor:

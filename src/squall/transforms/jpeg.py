@@ -7,6 +7,7 @@ from torch import Tensor
 
 from squall.transforms import kernels
 from squall.transforms.color import YCBCR_FROM_RGB
+from squall.transforms.kernels import NUDGE
 from squall.transforms.ops import mix_channels, round_, straight_through, upload, with_gradient
 from squall.transforms.parameters import Integers
 from squall.transforms.transform import Transform
@@ -30,7 +31,6 @@ CHROMA_TABLE = np.pad(
 TABLES = np.array([LUMA_TABLE, CHROMA_TABLE])
 DCT = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) * np.sqrt([1 / 8] + [1 / 4] * 7)[:, None]
 RGB_FROM_YCBCR = np.linalg.inv(YCBCR_FROM_RGB)
-NUDGE = 2e-4  # Exact halves are common, and each step of libjpeg rounds them its own way.
 
 
 def jpeg(images: Tensor, quality: Tensor) -> Tensor:

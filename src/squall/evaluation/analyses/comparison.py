@@ -7,16 +7,8 @@ from pathlib import Path
 
 from squall.core import stats
 from squall.evaluation.result import Result
-
-
-@dataclass(frozen=True)
-class Difference:
-    """The accuracy of `first` less that of `second`, with intervals that are paired by image."""
-
-    first: str
-    second: str
-    clean: stats.Estimate
-    robust: stats.Estimate
+from squall.results.figures import Difference
+from squall.runtime import files
 
 
 @dataclass(frozen=True)
@@ -28,9 +20,11 @@ class Comparison:
 
     def save(self, folder: str | Path) -> None:
         """Write report.html and table.csv."""
-        from squall.reports.comparison import write_comparison
+        from squall.reports.comparison import write_comparison  # Matplotlib is slow to import
 
-        write_comparison(self, Path(folder).expanduser())
+        folder = Path(folder).expanduser()
+        files.reserve(folder, {"compared": sorted(self.results)}, ("report.html", "table.csv"))
+        write_comparison(self.results, self.differences, folder)
 
 
 def gap(first: Result, second: Result, part: str) -> stats.Estimate:

@@ -37,11 +37,11 @@ class GradientStatistics:
 
     def save(self, folder: str | Path) -> None:
         """Write table.csv with the statistics, and by_step.csv, norms.png and cosines.png with the curves."""
-        from squall.reports.sweeps import write_gradients
+        from squall.reports.sweeps import write_gradients  # Matplotlib is slow to import
 
         folder = Path(folder).expanduser()
         files.reserve(folder, {"gradients": self.summary()["norm"]["mean"]}, ("table.csv", "by_step.csv", "*s.png"))
-        write_gradients(self, folder)
+        write_gradients(self.summary(), self.norms, self.cosines, folder)
 
 
 def gradient_statistics(

@@ -30,11 +30,11 @@ class Sweep:
 
     def save(self, folder: str | Path) -> None:
         """Write table.csv and plot.png."""
-        from squall.reports.sweeps import write_sweep
+        from squall.reports.sweeps import write_sweep  # Matplotlib is slow to import
 
         folder = Path(folder).expanduser()
         reserve(folder, self.over)
-        write_sweep(self, folder)
+        write_sweep(self.over, self.results, folder)
 
 
 def reserve(folder: Path, over: str) -> None:

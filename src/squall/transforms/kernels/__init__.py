@@ -15,6 +15,8 @@ from typing import Any
 
 from torch import Tensor
 
+NUDGE = 2e-4  # In JPEG exact halves are common, and each step of libjpeg rounds them its own way.
+
 
 def serve(values: Tensor) -> bool:
     """Whether the kernels, rather than the tensor forms, work on these values."""

@@ -5,8 +5,7 @@
 
 import numpy as np
 
-from squall.transforms.jpeg import NUDGE
-from squall.transforms.kernels import helper, kernel
+from squall.transforms.kernels import NUDGE, helper, kernel
 
 
 @kernel

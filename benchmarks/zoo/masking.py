@@ -1,10 +1,6 @@
-"""False defences of different kinds around one undefended network, each with the attack that an expert would write.
-
-`ZOO[name](net)` gives the defended model, and a function whose gradient that expert would follow.
-"""
+"""Defences that mask a gradient without moving any pixel: rounding, opaque filters, altered activations and scores."""
 
 import io
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,49 +10,7 @@ from PIL import Image
 from scipy import ndimage
 from torch import Tensor, nn
 
-Function = Callable[[Tensor], Tensor]
-Defence = Callable[[nn.Sequential], tuple[nn.Module, Function]]
-
-
-def same(x: Tensor) -> Tensor:
-    return x
-
-
-class Around(nn.Module):
-    def __init__(self, net: nn.Sequential, before: Function = same, after: Function = same) -> None:
-        super().__init__()
-        self.net, self.before, self.after = net, before, after
-        self.eval()
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.after(self.net(self.before(images)))
-
-
-def in_front(step: Function, smooth: Function = same) -> Defence:
-    """The expert keeps the step's value and gives it the gradient of `smooth`."""
-
-    def build(net: nn.Sequential) -> tuple[nn.Module, Function]:
-        return Around(net, step), lambda x: net(step(x.detach()).detach() + smooth(x) - smooth(x).detach())
-
-    return build
-
-
-def behind(step: Function) -> Defence:
-    """The expert ignores the step."""
-    return lambda net: (Around(net, after=step), net)
-
-
-class Step(nn.Module):
-    def __init__(self, function: Function) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.function(x)
-
-
-def with_activation(net: nn.Sequential, activation: Function) -> nn.Module:
-    return nn.Sequential(*(Step(activation) if isinstance(layer, nn.ReLU) else layer for layer in net)).eval()
+from zoo.parts import Around, Defence, Function, behind, in_front, through, with_activation
 
 
 def jpeg(images: Tensor) -> Tensor:
@@ -111,21 +65,21 @@ def sawtooth(logits: Tensor) -> Tensor:
     return logits + F.one_hot(logits.argmax(1), logits.shape[1]) * (2 * margin.floor() + 1 - 2 * margin)
 
 
-def quantized_activations(net: nn.Sequential) -> tuple[nn.Module, Function]:
+def quantized_activations(net: nn.Module) -> tuple[nn.Module, Function]:
     def rounded(x: Tensor) -> Tensor:
         return (x.relu() * 4).round() / 4
 
-    return with_activation(net, rounded), with_activation(net, lambda x: x.relu() + (rounded(x) - x.relu()).detach())
+    return with_activation(net, rounded), with_activation(net, lambda x: through(rounded(x), x.relu()))
 
 
-def winners_take_all(net: nn.Sequential) -> tuple[nn.Module, Function]:
+def winners_take_all(net: nn.Module) -> tuple[nn.Module, Function]:
     def largest(x: Tensor) -> Tensor:
         return x * (x >= x.flatten(1).kthvalue(int(0.7 * x[0].numel())).values.view(-1, *[1] * (x.ndim - 1)))
 
-    return with_activation(net, largest), with_activation(net, lambda x: x.relu() + (largest(x) - x.relu()).detach())
+    return with_activation(net, largest), with_activation(net, lambda x: through(largest(x), x.relu()))
 
 
-def pruned_activations(net: nn.Sequential) -> tuple[nn.Module, Function]:
+def pruned_activations(net: nn.Module) -> tuple[nn.Module, Function]:
     def prune(x: Tensor) -> Tensor:
         x = x.relu()
         kept = 1 - torch.exp(-2 * x / x.flatten(1).mean(1).view(-1, *[1] * (x.ndim - 1)))
@@ -134,7 +88,80 @@ def pruned_activations(net: nn.Sequential) -> tuple[nn.Module, Function]:
     return with_activation(net, prune), net
 
 
-def hard_vote(net: nn.Sequential) -> tuple[nn.Module, Function]:
+def random_gates(net: nn.Module) -> tuple[nn.Module, Function]:
+    """Each unit is switched by a Gumbel-softmax that is nearly hard, after Panousis et al. (2021)."""
+
+    def gated(temperature: float) -> Function:
+        def activation(x: Tensor) -> Tensor:
+            scores = torch.stack([8 * x, torch.zeros_like(x)], -1)
+            gumbel = -torch.rand_like(scores).clamp_min(1e-9).log().neg().clamp_min(1e-9).log()
+            return x * ((scores + gumbel) / temperature).softmax(-1)[..., 0]
+
+        return activation
+
+    return with_activation(net, gated(0.01)), with_activation(net, gated(0.5))
+
+
+class NumpyBlock(nn.Module):
+    """A layer with a weight of its own, whose activation is computed in NumPy."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.gain * torch.from_numpy(np.round(np.maximum(x.detach().numpy(), 0), 1))
+
+
+def numpy_in_the_middle(net: nn.Module) -> tuple[nn.Module, Function]:
+    block = NumpyBlock()
+    return with_activation(net, block), with_activation(net, lambda x: through(block(x), x.relu()))
+
+
+def hidden_on_some(images: Tensor) -> Tensor:
+    """No gradient for about three images in ten, chosen by their colour."""
+    chosen = torch.frac(7 * images.detach()[:, :1].mean((1, 2, 3), keepdim=True)) < 0.3
+    return torch.where(chosen, images.detach(), images)
+
+
+def replayed_by_row(net: nn.Module) -> tuple[nn.Module, Function]:
+    """Each row of a batch meets the same noise on every call, and some images have no gradient."""
+
+    def noise(images: Tensor) -> Tensor:
+        return 0.02 * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
+
+    return Around(net, lambda x: hidden_on_some(x) + noise(x)), lambda x: net(x + noise(x))
+
+
+def vote_counts(net: nn.Module) -> tuple[nn.Module, Function]:
+    """Counts as randomized smoothing's code makes them: an image at a time, in NumPy."""
+
+    @torch.no_grad()
+    def counts(images: Tensor) -> Tensor:
+        found = []
+        for image in images:
+            logits = net(image + 0.03 * torch.randn(5, *image.shape))
+            found.append(np.bincount(logits.argmax(1).numpy(), minlength=logits.shape[1]))
+        return torch.tensor(np.stack(found)).float()
+
+    model = Around(net)
+    model.forward = counts
+    return model, lambda x: net(x + 0.03 * torch.randn_like(x))
+
+
+def opaque_member(net: nn.Module) -> tuple[nn.Module, Function]:
+    """The mean of two members, one of which sees the mirrored image and answers through NumPy."""
+
+    def both(images: Tensor) -> Tensor:
+        mirrored = torch.from_numpy(images.detach().numpy()[..., ::-1].copy())
+        return (net(images) + torch.from_numpy(net(mirrored).detach().numpy())) / 2
+
+    model = Around(net)
+    model.forward = both
+    return model, lambda x: (net(x) + net(x.flip(3))) / 2
+
+
+def hard_vote(net: nn.Module) -> tuple[nn.Module, Function]:
     def vote(images: Tensor) -> Tensor:
         answers = [net(images + 0.02 * torch.randn_like(images)) for _ in range(3)]
         return sum(F.one_hot(logits.argmax(1), logits.shape[1]) for logits in answers) / 3
@@ -144,13 +171,13 @@ def hard_vote(net: nn.Sequential) -> tuple[nn.Module, Function]:
     return model, lambda x: net(x + 0.02 * torch.randn_like(x))
 
 
-def gradients_off(net: nn.Sequential) -> tuple[nn.Module, Function]:
+def gradients_off(net: nn.Module) -> tuple[nn.Module, Function]:
     model = Around(net)
     model.forward = torch.no_grad()(net.forward)
     return model, net
 
 
-def sealed(net: nn.Sequential) -> tuple[nn.Module, Function]:
+def sealed(net: nn.Module) -> tuple[nn.Module, Function]:
     """The network out of sight, as behind a service. No repair can reach it."""
 
     def ask(images: Tensor) -> Tensor:
@@ -162,7 +189,7 @@ def sealed(net: nn.Sequential) -> tuple[nn.Module, Function]:
     return model, net
 
 
-ZOO: dict[str, Defence] = {
+MASKING: dict[str, Defence] = {
     "bit depth": in_front(lambda x: (x * 15).round() / 15),
     "uint8 mask": in_front(lambda x: ((x * 255).to(torch.uint8) & 0xF8).float() / 255),
     "JPEG in Pillow": in_front(jpeg),
@@ -179,7 +206,13 @@ ZOO: dict[str, Defence] = {
     "quantized activations": quantized_activations,
     "winners take all": winners_take_all,
     "pruned activations": pruned_activations,
+    "random gates": random_gates,
+    "NumPy in the middle": numpy_in_the_middle,
+    "hidden on some images": in_front(hidden_on_some),
+    "replayed by row": replayed_by_row,
     "hard vote": hard_vote,
+    "vote counts": vote_counts,
+    "opaque member": opaque_member,
     "gradients off": gradients_off,
     "sealed": sealed,
 }
