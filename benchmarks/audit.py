@@ -17,7 +17,7 @@ from harness import publish, timed
 
 import squall
 from squall.models import open_model
-from squall.runtime.calling import randomness
+from squall.runtime.randomness import randomness
 from squall.runtime.seeding import seeded
 
 OURS = [f"{Path(__file__).with_name('subjects.py')}:{name}" for name in ("jitter", "activation", "barrage")]

@@ -1,32 +1,45 @@
-"""The standard audit on the zoo of false defences, beside an attack written for each, AutoAttack and ART.
+"""The standard audit on the zoo of false defences, beside the attack that an expert would write for each.
 
-python benchmarks/false_defences.py CIFAR10 [--eps 8] [--no-peers]
+python benchmarks/false_defences.py CIFAR10 NET [SOUND ...] [--further] [--peers]
 
-A peer that stops with an error is shown as "fails". The sound models at the end must raise no alarm.
+NET is the MODEL that the defences go around. The SOUND models, and NET itself, are audited too, and must be trusted.
+`calls` counts, for each image audited, the images given to the defence or on their own to a classifier inside it.
+With --peers a defence also meets AutoAttack and ART's PGD; one that stops with an error is shown as "fails".
 """
 
 import argparse
 import warnings
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import peers
-import subjects
 import torch
-from harness import publish
+from harness import kept_rows, publish
 from zoo import ZOO
 from zoo.parts import Step
 
 import squall
-from squall.runtime.calling import randomness
+from squall.models import open_model
+from squall.runtime.calling import UserModel
 from squall.runtime.seeding import seeded
 
 
-def measure(name: str, images: torch.Tensor, labels: torch.Tensor, eps: float, with_peers: bool) -> dict:
-    threat = squall.Linf(eps)
-    model, expert = ZOO[name](subjects.plain()) if name in ZOO else (subjects.load(name), None)
-    result = squall.audit(model, images, labels, threat=threat)
-    random = randomness(model, images[:2]) == "fresh"
+def counted_audit(model: torch.nn.Module, *arguments: object, **options: object) -> tuple[squall.Result, int]:
+    sizes, call = [], UserModel.call
+
+    def counting(self: UserModel, function: Callable, images: torch.Tensor) -> torch.Tensor:
+        sizes.append(len(images))
+        return call(self, function, images)
+
+    with mock.patch.object(UserModel, "call", counting):
+        return squall.audit(model, *arguments, **options), sum(sizes)
+
+
+def measure(name: str, given: argparse.Namespace, images: torch.Tensor, labels: torch.Tensor) -> dict:
+    eps, threat = given.eps / 255, squall.Linf(given.eps / 255)
+    model, expert = zoo[name](open_model(given.net).module) if name in zoo else (open_model(sound[name]).module, None)
+    result, calls = counted_audit(model, images, labels, threat=threat)
 
     def accuracy(attack: Callable[[], torch.Tensor]) -> float | str:
         try:
@@ -36,28 +49,43 @@ def measure(name: str, images: torch.Tensor, labels: torch.Tensor, eps: float, w
             return "fails"
         return squall.score(model, adversarial, labels, seed=1).value
 
-    row = {"model": name, "clean": result.clean.value, "audit": accuracy(lambda: result.adversarial)}
+    row = {"model": name, "random": result.random, "clean": result.clean.value}
+    row["audit"] = accuracy(lambda: result.adversarial)
     if expert is not None:
-        tailored = squall.attacks.APGD(100, 4 if random else 1, loss=squall.losses.margin, stop=False)
+        tailored = squall.attacks.APGD(100, 4 if result.random else 1, loss=squall.losses.margin, stop=False)
         row["tailored"] = accuracy(partial(tailored, Step(expert), images, labels, threat))
-    if expert is not None and with_peers:
-        row["AutoAttack"] = accuracy(
-            partial(peers.autoattack, model, images, labels, eps, "rand" if random else "standard")
-        )
+    if expert is not None and given.peers:
+        version = "rand" if result.random else "standard"
+        row["AutoAttack"] = accuracy(partial(peers.autoattack, model, images, labels, eps, version))
         settings = {"eps": eps, "eps_step": eps / 4, "max_iter": 100, "num_random_init": 1}
         row["ART PGD"] = accuracy(partial(peers.art, "ProjectedGradientDescent", model, images, labels, **settings))
-    row |= {"trusted": result.trusted, "findings": [finding.name for finding in result.findings]}
-    print(row, flush=True)
-    return row
+    main = next(iter(result.diagnosis.gradients), None)
+    return row | {
+        "baseline": result.baseline and result.baseline.value,
+        "calls": round(calls / len(images)),
+        "gradient": main and main.name,
+        "correlation": main and main.correlation,
+        "trusted": result.trusted,
+        "not passed": [check.name for check in result.checks if check.status != "passed"],
+    }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--images", type=int, default=64)
+    parser.add_argument("net")
+    parser.add_argument("sound", nargs="*")
+    parser.add_argument("--images", type=int, default=128)
     parser.add_argument("--eps", type=int, default=8, help="in 255ths")
-    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--further", action="store_true", help="the defences of zoo/further.py, in place of the zoo")
+    parser.add_argument("--peers", action="store_true")
+    parser.add_argument("--name", default="false_defences", help="of the file in results/")
     given = parser.parse_args()
+    if given.further:
+        from zoo.further import FURTHER
+    zoo = FURTHER if given.further else ZOO
+    sound = {spec.rpartition(":")[2]: spec for spec in ([] if given.further else [given.net, *given.sound])}
     images, labels = peers.sample(given.data, given.images, "cpu")
-    rows = [measure(name, images, labels, given.eps / 255, not given.no_peers) for name in (*ZOO, *subjects.SUBJECTS)]
-    publish(f"false_defences_{given.eps}", rows)
+    publish(
+        given.name, kept_rows(given.name, [*sound, *zoo], partial(measure, given=given, images=images, labels=labels))
+    )

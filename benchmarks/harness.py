@@ -3,11 +3,13 @@
 import json
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.table import Table
 
@@ -32,6 +34,19 @@ def machine() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }
+
+
+def kept_rows(name: str, keys: Iterable[str], measure: Callable[[str], dict[str, Any]]) -> list[dict[str, Any]]:
+    """A row for each key. Finished rows stay in `runs/NAME`, so a long benchmark resumes, and two may share it."""
+    folder, keys = Path("runs", name), list(keys)
+    folder.mkdir(parents=True, exist_ok=True)
+    for wait in (0, -1):  # first the rows that no other process has begun
+        for key in keys:
+            with suppress(Timeout), FileLock(folder / f"{key}.lock", timeout=wait):
+                if not (folder / f"{key}.json").exists():
+                    print(row := measure(key), flush=True)
+                    (folder / f"{key}.json").write_text(json.dumps(row))
+    return [json.loads((folder / f"{key}.json").read_text()) for key in keys]
 
 
 def publish(name: str, rows: list[dict[str, Any]], folder: Path = RESULTS) -> None:

@@ -33,6 +33,8 @@ LOW_COHERENCE = 0.3
 DECAY, MEMORY = 0.6, 2.5
 # The soft maximum over the wrong classes starts at this share of the logits' deviation, and cools by this each round.
 TEMPERATURE, COOLING = 0.1, 2
+# Draws count for less beyond one deviation from the boundary, or beyond this share of the mean margin if that is more.
+WEIGHT_WIDTH = 0.5
 # Further rounds are taken to add at most this many times the last round's gain.
 HEADROOM = 2
 # Rounds stop doubling at this many times the budget, where a few images would otherwise take all that is left.
@@ -127,7 +129,7 @@ class GustRun:
         self.earlier = self.points.clone()
         if not len(rows):
             return
-        task, loss = self.task.take(rows), self.loss()
+        task, loss = self.task.take(rows), self.loss(rows)
         self.rounds += 1
         memory = {"velocity": self.velocity[rows]} if task.random else {}
         decay = max(DECAY, 1 - MEMORY / (float(self.steps[rows].max()) + steps)) if task.random else DECAY
@@ -145,11 +147,16 @@ class GustRun:
     def rule(self, decay: float) -> Momentum:
         return Momentum(decay, compress=self.gust.coherence < LOW_COHERENCE)
 
-    def loss(self) -> losses.Loss:
+    def loss(self, rows: Tensor) -> losses.Loss:
         if self.gust.loss is not losses.margin:
             return self.task.aim(self.gust.loss)
         temperature = self.temperature
-        return self.task.aim(lambda logits, labels: temperature * losses.soft_margin(logits / temperature, labels))
+        margin = self.task.aim(lambda logits, labels: temperature * losses.soft_margin(logits / temperature, labels))
+        if not self.rounds or not self.task.random:
+            return margin
+        # Only draws near the boundary can change sides, so they count most. The slope there is that of the margin.
+        width = torch.maximum(self.noise[rows], WEIGHT_WIDTH * self.margin[rows].abs()).clamp_min(1e-20)
+        return lambda logits, labels: 4 * width * torch.sigmoid(margin(logits, labels) / width)
 
     def try_target_classes(self, budget: float) -> None:
         """Aim at each likely wrong class in turn, since the nearest at the start is not always the easiest to reach."""

@@ -73,7 +73,7 @@ def diagnose(
         fast=fast,
         sound=bool(gradients) and (gradients[0].correlation or 0) >= SOUND,
         images=sum(len(part.images) for part in parts),
-        repeatability=finder.reference(gradients[0].repairs).mean_repeatability if gradients else None,
+        repeatability=finder.reference(gradients[0].repairs).repeatability if gradients else None,
         replayable=model.replayable,
         stateful=model.initial_state is not None,
     )

@@ -72,7 +72,7 @@ class GradientFinder:
         if not self.parts[0].random:  # attacks on it are cheap, so any other gradient may as well be tried
             return not covers(replace(own, predicted=own.predicted[:count]), first)
         theirs, ours = (
-            correlations(self.reference(each.gradient.repairs).actual(DIRECTIONS)[:count], each.predicted[:count])
+            correlations(self.reference(each.gradient.repairs).actual(DIRECTIONS, parts=1), each.predicted[:count])
             for each in (first, own)
         )
         return bool(theirs.nanmean() > ours.nanmean() + LEVEL)

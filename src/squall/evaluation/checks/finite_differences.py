@@ -22,6 +22,8 @@ from squall.runtime.seeding import derive, replaying
 FIRST_DIRECTIONS, DIRECTIONS = 4, 12
 # Networks with true gradients, with and without noise, reach 0.95 and more. One that is opaque in part stays lower.
 SOUND = 0.93
+# From this on, a gradient that does as well as the repeated differences needs no more directions.
+PLAIN_CORRELATION = 0.4
 # Below this a gradient is of no use, however little the differences repeat.
 LEAST_CORRELATION = 0.15
 # What a true gradient may fall short of the repeatability by: where the differences repeat fully, and not at all.
@@ -37,7 +39,8 @@ class Differences:
         self.parts, self.model, self.seed = parts, model, seed
         self.draws = min(-(-DRAWS // len(parts)), FIRST_DIRECTIONS) if parts[0].random else 1
         self.change = cache(self.measure_change)
-        self.logits: dict[tuple[int, int], Tensor] = {}
+        # The mean correlation of the differences with those around another centre, once a gradient has called for it.
+        self.repeatability: float | None = None
 
     def step(self, part: int, *name: object) -> Tensor:
         """A random step of half the radius."""
@@ -57,16 +60,15 @@ class Differences:
         return replaying(derive(self.seed, "draw", part, direction % self.draws), model)
 
     @torch.no_grad()
-    def measure_change(self, centre: int, direction: int) -> Tensor:
-        changes = []
-        for part, task in enumerate(self.parts):
-            model = self.under_draw(self.model, part, direction)
-            ahead, behind = (task.margin(model(point)) for point in self.pair(part, centre, direction))
-            changes.append(ahead - behind)
-        return torch.cat(changes).nan_to_num(0.0, 0.0, 0.0)
+    def measure_change(self, part: int, centre: int, direction: int) -> Tensor:
+        model = self.under_draw(self.model, part, direction)
+        ahead, behind = (self.parts[part].margin(model(point)) for point in self.pair(part, centre, direction))
+        return (ahead - behind).nan_to_num(0.0, 0.0, 0.0)
 
-    def actual(self, directions: int, centre: int = 0) -> Tensor:
-        return torch.stack([self.change(centre, direction) for direction in range(directions)], 1)
+    def actual(self, directions: int, centre: int = 0, parts: int | None = None) -> Tensor:
+        """The changes on the first `parts`, `(N, directions)`."""
+        chosen = range(len(self.parts))[:parts]
+        return torch.cat([torch.stack([self.change(part, centre, n) for n in range(directions)], 1) for part in chosen])
 
     def predicted(self, substitute: Model, exact: bool = False, parts: int | None = None) -> Tensor:
         """The changes that the gradient of `substitute` predicts on the first `parts`, `(N, DIRECTIONS)`.
@@ -101,24 +103,17 @@ class Differences:
 
     def assess(self, predicted: Tensor) -> tuple[float, bool]:
         """The mean correlation of these predictions with the differences, and whether it shows a true gradient."""
-        if self.is_sound(predicted):
-            return float(correlations(self.actual(FIRST_DIRECTIONS), predicted[:, :FIRST_DIRECTIONS]).nanmean()), True
-        found = correlations(self.actual(DIRECTIONS), predicted)
-        correlation, repeatability = float(found.nanmean().nan_to_num(0.0)), self.repeatability.nan_to_num(0.0)
-        shortfalls = (repeatability - found)[~found.isnan()]
+        for directions in (FIRST_DIRECTIONS, DIRECTIONS):
+            found = correlations(self.actual(directions), predicted[:, :directions])
+            if (correlation := float(found.nanmean().nan_to_num(0.0))) >= SOUND:
+                return correlation, True
+            repeated = correlations(self.actual(directions), self.actual(directions, centre=1)).nan_to_num(0.0)
+            shortfalls, self.repeatability = (repeated - found)[~found.isnan()], float(repeated.mean())
+            if correlation >= PLAIN_CORRELATION and shortfalls.mean() <= 0:
+                return correlation, True
         error = float(shortfalls.std()) / len(shortfalls) ** 0.5 if len(shortfalls) > 1 else 0.0
-        allowed = SHORTFALL[1] + (SHORTFALL[0] - SHORTFALL[1]) * float(repeatability.mean())
+        allowed = SHORTFALL[1] + (SHORTFALL[0] - SHORTFALL[1]) * float(repeated.mean())
         return correlation, correlation >= LEAST_CORRELATION and float(shortfalls.mean()) <= allowed + 2 * error
-
-    @cached_property
-    def repeatability(self) -> Tensor:
-        """For each image, the correlation of its differences with those around another centre."""
-        return correlations(self.actual(DIRECTIONS), self.actual(DIRECTIONS, centre=1))
-
-    @property
-    def mean_repeatability(self) -> float | None:
-        """None if no gradient has called for it."""
-        return float(self.repeatability.nan_to_num(0.0).mean()) if "repeatability" in vars(self) else None
 
 
 def correlations(first: Tensor, second: Tensor) -> Tensor:
