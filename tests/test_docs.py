@@ -46,7 +46,7 @@ def test_links_lead_somewhere(page):
 def listed(heading):
     """The first column of the table under this heading of the page on reports."""
     section = (ROOT / "docs/reports.md").read_text(encoding="utf-8").split(f"## {heading}\n")[1].split("\n## ")[0]
-    return set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE))
+    return set(re.findall(r"^\| `(\w+)`", section, re.MULTILINE))
 
 
 def test_every_check_is_explained():

@@ -26,11 +26,12 @@ def log_mean_softmax(logits: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """The negative log probability of the label."""
     return F.cross_entropy(logits, labels, reduction="none")
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """How far the best wrong class leads the label. Positive means a mistake."""
+    """The highest wrong logit less the label's. Positive means misclassified."""
     return without_label(logits, labels).amax(1) - pick(logits, labels)
 
 

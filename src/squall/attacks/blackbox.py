@@ -120,9 +120,11 @@ class NAttack(Attack):
 class Square(Attack):
     """Random search that repaints one square a query and keeps it if the loss rises (Andriushchenko et al., 2020).
 
-    share: the first squares' part of the image. It halves on a schedule that scales with `steps`.
     A random model is held at one draw for a few queries, and the best point is then measured again on a new one, so
     that no lucky loss stays in the way. Under L2 each square holds a smooth hill, simpler than the original's.
+
+    Attributes:
+        share: The first squares' part of the image. It halves on a schedule that scales with `steps`.
     """
 
     steps: int = 5000
@@ -176,8 +178,9 @@ class Square(Attack):
 class Transfer(Attack):
     """Attacks `source`, a second model, and never looks at the first.
 
-    smoothing: the deviation of Gaussian noise, in pixels, put in front of `source`. Its mean gradient then follows
-    the broad shape of the loss, which models share, and not the detail, which they do not.
+    Attributes:
+        smoothing: The deviation of Gaussian noise, in pixels, put in front of `source`. Its mean gradient then follows
+            the broad shape of the loss, which models share, and not the detail, which they do not.
     """
 
     steps: int = 50

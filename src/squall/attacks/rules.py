@@ -52,7 +52,8 @@ class Steepest:
 class Momentum:
     """Steps along a decaying sum of gradients, shrinking from `reach` radii to nothing. The sum averages draws.
 
-    compress: shrink large gradients first, so that a few outlying draws cannot outweigh the rest.
+    Attributes:
+        compress: Shrink large gradients first, so that a few outlying draws cannot outweigh the rest.
     """
 
     decay: float

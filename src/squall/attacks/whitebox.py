@@ -29,7 +29,8 @@ class FGSM(Attack):
 class PGD(Attack):
     """Projected gradient descent from a random start (Madry et al., 2018), averaging `draws` gradients a step (EoT).
 
-    step_size: by default a quarter of the radius, or more where so few steps could not cross the ball.
+    Attributes:
+        step_size: By default a quarter of the radius, or more where so few steps could not cross the ball.
     """
 
     steps: int = 40
@@ -51,7 +52,9 @@ class APGD(Attack):
     """PGD that tunes its own step size (Croce and Hein, 2020).
 
     Unlike the original it averages the loss over the draws as well as the gradient, and no one draw counts as success.
-    stop: on a model that is not random, spend no more passes on an image once it is misclassified.
+
+    Attributes:
+        stop: On a model that is not random, spend no more passes on an image once it is misclassified.
     """
 
     _: KW_ONLY
@@ -67,8 +70,11 @@ class APGD(Attack):
 class AggMo(Attack):
     """The attack on random transforms of Sitawarin et al. (2022): aggregated momentum on the mean logits' margin.
 
-    reach: the constant step, in radii. The original also gives all draws of a step one order of transforms, which
-    takes access to the defence's insides; here every draw is the model's own.
+    The original also gives all draws of a step one order of transforms, which takes access to the defence's insides.
+    Here every draw is the model's own.
+
+    Attributes:
+        reach: The constant step, in radii.
     """
 
     steps: int = 1000

@@ -34,7 +34,9 @@ class Estimate:
 def shared_variance(replicates: Floats, batch: int) -> float:
     """The part of the variance of a column's mean that comes from images of one batch moving together.
 
-    replicates: `(images, columns)`, where the columns differ only in the draws, and rows come in batches of `batch`.
+    Args:
+        replicates: `(images, columns)`, where the columns differ only in the draws, and rows come in batches of
+            `batch`.
     """
     if replicates.shape[1] < 2:
         return 0.0
@@ -71,9 +73,9 @@ def proportion(values: Floats, shared: float = 0.0, draws: int = 1) -> Estimate:
     """
     mean, room = float(values.mean()), unseen(len(values))
     variance, width = mean_variance(values, shared, draws)
-    slack = width**2 * variance / (mean * (1 - mean)) if 0 < mean < 1 else 0.0
-    centre = (mean + slack / 2) / (1 + slack)
-    half = (slack * mean * (1 - mean) + slack**2 / 4) ** 0.5 / (1 + slack)
+    correction = width**2 * variance / (mean * (1 - mean)) if 0 < mean < 1 else 0.0
+    centre = (mean + correction / 2) / (1 + correction)
+    half = (correction * mean * (1 - mean) + correction**2 / 4) ** 0.5 / (1 + correction)
     low, high = min(centre - half, mean * (1 - room)), max(centre + half, mean + (1 - mean) * room)
     return Estimate(mean, max(low, 0.0), min(high, 1.0))
 

@@ -38,11 +38,12 @@ class Chunk:
 class Batches:
     """Labelled images in any form, read in chunks and in the same order each time.
 
-    images: a tensor or array `(N, C, H, W)` with `labels`; or a data set or loader, whose items are `(image, label)`
-        or dicts with those keys. A loader that shuffles its data set is read in the data set's order.
-    targets: a class to aim at for each image; by default those of an `ImageSet`.
-
     `count` is the number of images, or None for a stream.
+
+    Args:
+        images: A tensor or array `(N, C, H, W)` with `labels`; or a data set or loader, whose items are `(image,
+            label)` or dicts with those keys. A loader that shuffles its data set is read in the data set's order.
+        targets: A class to aim at for each image; by default those of an `ImageSet`.
     """
 
     def __init__(self, images: Any, labels: Any = None, targets: Any = None) -> None:

@@ -28,12 +28,14 @@ Indices = Sequence[int] | Tensor | np.ndarray
 class ImageSet(Dataset[tuple[Tensor, int]]):
     """Pairs of a float32 `(C, H, W)` image in [0, 1] and its class number. `open_data` makes one.
 
-    labels, targets: int64 `(N,)`; `targets` is None where the data has none.
-    names: a file name or a row for each image.
-    classes: the name of each class number, or None.
-    mapping: from a label as the data writes it to its class number; empty when labels are used as they are.
-    resize: what is done to each image as it is read, or None.
-    eight_bit: False for float data that uint8 cannot hold exactly, which `load` reads and `read` refuses.
+    Attributes:
+        labels: The classes, int64 `(N,)`.
+        targets: A class to aim at for each image, or None.
+        names: A file name or a row for each image.
+        classes: The name of each class number, or None.
+        mapping: From a label as the data writes it to its class number; empty when labels are used as they are.
+        resize: What is done to each image as it is read, or None.
+        eight_bit: False for float data that uint8 cannot hold exactly, which `load` reads and `read` refuses.
     """
 
     def __init__(self, listing: Listing, numbered: Numbered, resize: Resize | None = None) -> None:

@@ -30,8 +30,9 @@ class ImageReader(Protocol):
 class Listing:
     """One split of a data set, with its labels as the data writes them.
 
-    classes: the names behind whole-number labels, where the format stores them.
-    eight_bit: False for floats that lie between the 256 levels of uint8.
+    Attributes:
+        classes: The names behind whole-number labels, where the format stores them.
+        eight_bit: False for floats that lie between the 256 levels of uint8.
     """
 
     reader: ImageReader

@@ -22,12 +22,13 @@ def open_data(
 ) -> ImageSet:
     """List the images in `source` and number their labels. Pixels are decoded when they are read.
 
-    source: a folder of class folders, a CSV, a Parquet file or folder, an .npz, or `hf:NAME`.
-    split: "train" or "test". Data without splits is used whole.
-    resize: the model's own resize. Without one, all images must have the same size.
-    classes: the model's class names, in the order of its outputs; by default the lines of a `classes.txt` beside
-        the data. Without either, labels that are names are sorted for "train" and refused for "test", since a
-        guess at a trained model's order would give a wrong accuracy.
+    Args:
+        source: A folder of class folders, a CSV, a Parquet file or folder, an .npz, or `hf:NAME`.
+        split: "train" or "test". Data without splits is used whole.
+        resize: The model's own resize. Without one, all images must have the same size.
+        classes: The model's class names, in the order of its outputs; by default the lines of a `classes.txt` beside
+            the data. Without either, labels that are names are sorted for "train" and refused for "test", since a guess
+            at a trained model's order would give a wrong accuracy.
     """
     one_of(SPLITS, split=split)
     if classes is not None and (isinstance(classes, str) or not all(isinstance(name, str) for name in classes)):

@@ -16,12 +16,13 @@ class Resize:
 
     `Resize(**dataclasses.asdict(resize))` gives it back, also by way of JSON.
 
-    size: the height and width of the result.
-    crop: the share of the scaled image's side that is kept, in (0, 1].
-    interpolation: the name of a Pillow filter, such as "bilinear" or "bicubic".
-    channels: 1 for grey, 3 for RGB, or None to keep what the data has.
-    squash: scale each side on its own, and so give up the aspect ratio.
-    round_down: round an odd margin down, as transformers does, and not to even, as torchvision and timm do.
+    Attributes:
+        size: The height and width of the result.
+        crop: The share of the scaled image's side that is kept, in (0, 1].
+        interpolation: The name of a Pillow filter, such as "bilinear" or "bicubic".
+        channels: 1 for grey, 3 for RGB, or None to keep what the data has.
+        squash: Scale each side on its own, and so give up the aspect ratio.
+        round_down: Round an odd margin down, as transformers does, and not to even, as torchvision and timm do.
     """
 
     size: tuple[int, int]

@@ -15,7 +15,7 @@ from squall.losses import soft_margin
 from squall.runtime.calling import Model, UserModel, attempt
 from squall.runtime.seeding import seeded
 
-# A defence may call one of several classifiers at random. This many calls meet each of three, nineteen times in twenty.
+# A defence may call one of several classifiers at random. This many calls meet each of three, nine times in ten.
 CALLS = 10
 # An ensemble may have hundreds of members, and an attack on a few transfers nearly as well.
 MOST_CLASSIFIERS = 8
@@ -78,14 +78,14 @@ def classifier_inputs(
     unused = {module for module in model.module.modules() if isinstance(module, nn.Linear)}
     has_heads = bool(unused)
 
-    def watch(module: nn.Module, inputs: tuple[Any, ...], out: Any) -> None:
+    def note(module: nn.Module, inputs: tuple[Any, ...], out: Any) -> None:
         unused.discard(module)
         takes_images = inputs and isinstance(inputs[0], Tensor) and inputs[0].ndim == 4
         gives_logits = isinstance(out, Tensor) and out.ndim == 2 and out.shape[1] in counts
         if takes_images and gives_logits and inputs[0].shape[1] == images.shape[1] and has_weights(module):
             found.setdefault(module, ([], out.shape[1]))[0].append(inputs[0].detach())
 
-    with register_module_forward_hook(watch):
+    with register_module_forward_hook(note):
         for _ in range(CALLS if model.random else 1):
             attempt(partial(model, images))
             if has_heads and not unused:

@@ -17,7 +17,7 @@ CIFAR_IMAGES, IMAGENET_IMAGES = 50_000, 1_281_167
 
 
 class Cost(NamedTuple):
-    """passes: of one image through a classifier. hours: on one core."""
+    """In passes of one image through a classifier, and in hours on one core."""
 
     passes: float
     hours: float

@@ -26,7 +26,7 @@ class Length:
 
 @dataclass(frozen=True)
 class Training:
-    """One run of a recipe. seed: added to the experiment's. start: the model to fine-tune."""
+    """One run of a recipe. `seed` is added to the experiment's, and `start` is the model to fine-tune."""
 
     name: str
     recipe: Recipe
@@ -75,7 +75,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Setup:
-    """All that one audit depends on. radius: in 255ths. k: None leaves the model as it is."""
+    """All that one audit depends on. `radius` is in 255ths, and a `k` of None leaves the model as it is."""
 
     model: Model
     images: int
@@ -108,7 +108,9 @@ class TransferFrom:
 class Row:
     """A line of the table: `setup` under the paper's `attack`.
 
-    learned: follow the surrogates' gradients through the barrage. published: the key of the paper's figures.
+    Attributes:
+        learned: Follow the surrogates' gradients through the barrage.
+        published: The key of the paper's figures.
     """
 
     label: str
@@ -131,7 +133,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Experiment:
-    """axis: the column that the plot runs along; without one, it shows the rows one above another."""
+    """Its plot runs along the column `axis`; without one, it shows the rows one above another."""
 
     name: str
     about: str

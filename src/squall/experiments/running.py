@@ -39,12 +39,13 @@ def reproduce(
 ) -> list[Line]:
     """Run one of `EXPERIMENTS`, write table.csv, plot.png and raw/ to `out`, and return the table's lines.
 
-    scale: "smoke", "small" or "paper".
-    model: for BaRT's experiments, the MODEL to put behind the barrage in place of one trained on `data`.
-    store: where models, surrogates and audits are kept for all experiments; by default squall-store beside `out`.
-    progress: called with the number of rows that are done, the number in all, and the work in hand.
-
     The same call again resumes.
+
+    Args:
+        scale: "smoke", "small" or "paper".
+        model: For BaRT's experiments, the MODEL to put behind the barrage in place of one trained on `data`.
+        store: Where models, surrogates and audits are kept for all experiments; by default squall-store beside `out`.
+        progress: Called with the number of rows that are done, the number in all, and the work in hand.
     """
     one_of(EXPERIMENTS, experiment=name)
     at_least(0, seed=seed)
@@ -57,7 +58,7 @@ def reproduce(
         str(data), size, seed, shared, pick_device(device), lambda doing: progress(len(lines), len(rows), doing)
     )
 
-    # Opened first, so that a mistyped path or model does not claim the folder.
+    # Opened first, so that a mistyped path or model does not reserve the folder.
     images = runner.splits(rows[0].setup.model).test if rows else open_data(data, "train")
     settings = {"experiment": name, "scale": scale, "seed": seed, "model": model, "data": images.fingerprint()}
     files.reserve(folder, settings, (TABLE, PLOT, RAW))

@@ -20,7 +20,7 @@ class Splits:
 
     @classmethod
     def open(cls, data: str, resize: Resize | None, classes: list[str] | None, *, trains: bool, seed: int) -> Self:
-        """trains: a classifier will learn from `train`, so data without splits must give up a part for testing."""
+        """If a classifier `trains` on the data, data without splits must give up a part for testing."""
         train = open_data(data, "train", resize=resize, classes=classes)
         test = open_data(data, "test", resize=resize, classes=classes or train.classes)
         count = len(test.classes or ()) or int(max(train.labels.max(), test.labels.max())) + 1

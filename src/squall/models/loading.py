@@ -24,10 +24,11 @@ def open_model(
 ) -> Classifier:
     """The classifier that `spec` names.
 
-    spec: `file.py:function`, `package.module:function`, `timm:NAME`, `hf:NAME`, or a training run's folder.
-        The function takes no arguments and returns an `nn.Module`, which stays in its mode, or a `Classifier`.
-    mean, std: the normalisation to put in front of a function's model that expects normalised images.
-    size: the input size, as one side or as height and width.
+    Args:
+        spec: `file.py:function`, `package.module:function`, `timm:NAME`, `hf:NAME`, or a training run's folder. The
+            function takes no arguments and returns an `nn.Module`, which stays in its mode, or a `Classifier`.
+        mean: With `std`, the normalisation to put in front of a function's model that expects normalised images.
+        size: The input size, as one side or as height and width.
     """
     spec = str(spec)
     if (mean is None) != (std is None):

@@ -19,9 +19,10 @@ from squall.nets.normalize import Normalize
 class Classifier:
     """A model, and what is known about its input and output.
 
-    module: from float `(N, C, H, W)` images in [0, 1] to `(N, classes)` logits.
-    resize: how to bring an image to its input size; None to leave images as they are.
-    classes: the name of each output, or None.
+    Attributes:
+        module: From float `(N, C, H, W)` images in [0, 1] to `(N, classes)` logits.
+        resize: How to bring an image to its input size; None to leave images as they are.
+        classes: The name of each output, or None.
     """
 
     module: nn.Module

@@ -116,7 +116,7 @@ def foldable_pairs(model: nn.Module, example: Tensor) -> list[tuple[nn.Conv2d, n
     pairs: list[tuple[nn.Conv2d, nn.BatchNorm2d]] = []
     calls: Counter[nn.Module] = Counter()
 
-    def watch(module: Any, inputs: Any, output: Tensor) -> None:
+    def note(module: Any, inputs: Any, output: Tensor) -> None:
         calls[module] += 1
         if isinstance(module, nn.Conv2d):
             makers[id(output)] = module, output
@@ -124,7 +124,7 @@ def foldable_pairs(model: nn.Module, example: Tensor) -> list[tuple[nn.Conv2d, n
             pairs.append((makers[id(inputs[0])][0], module))
 
     layers = [m for m in model.modules() if isinstance(m, nn.Conv2d) or type(m) is nn.BatchNorm2d]
-    hooks = [layer.register_forward_hook(watch) for layer in layers]
+    hooks = [layer.register_forward_hook(note) for layer in layers]
     with torch.no_grad():
         model(example)
     for hook in hooks:

@@ -71,7 +71,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def reserve(folder: Path, settings: Mapping[str, Any], writes: Collection[str] = ("[!.]*",)) -> None:
     """Reserve `folder` for a run with these settings, or check that the run in it has the same and may be resumed.
 
-    writes: patterns for the files that the run may replace. A folder that holds one from elsewhere is refused.
+    Args:
+        writes: Patterns for the files that the run may replace. A folder that holds one from elsewhere is refused.
     """
     wanted = json.loads(json.dumps(settings))
     if (folder / SETTINGS).exists():

@@ -21,7 +21,7 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 # A plan is checked on this many images. A fault of layout or precision shows on nearly every image.
 CHECK_IMAGES = 4
-# bfloat16 flips a few ReLUs, which leaves a cosine near 0.98. A plan that breaks the model falls far below this.
+# bfloat16 flips a few ReLUs, so its gradient is never the same. At this cosine a step still gains nine tenths as much.
 LEAST_COSINE = 0.9
 # The largest error of a logit, as a share of the logits' deviation, with and without bfloat16.
 LOGIT_ERROR = {True: 0.25, False: 1e-3}

@@ -49,15 +49,16 @@ def train(
 ) -> nn.Module:
     """Train a copy of `model` with the recipe's defences, and return its best epoch in eval mode.
 
-    model: a classifier from `(N, C, H, W)` images in [0, 1] to logits; or None for the recipe's network.
-    data: `(images, labels)`, a Dataset or DataLoader, or a path in any form that `open_data` reads.
-    recipe: a built-in name, a TOML file or a dict. `settings`, such as `epochs=5`, override it.
-    out: the folder for the checkpoint, the metrics and the curves. The same call into it again resumes the run.
-    limit: train on this many images, and shrink the held-out split in proportion.
-    device: by default a GPU if there is one. The result is on the device of `model`, or else on the CPU.
-    progress: called after each step and each epoch, on the first process only.
-
     Every draw follows from `seed`, and the caller's generators are left as they were.
+
+    Args:
+        model: A classifier from `(N, C, H, W)` images in [0, 1] to logits; or None for the recipe's network.
+        data: `(images, labels)`, a Dataset or DataLoader, or a path in any form that `open_data` reads.
+        recipe: A built-in name, a TOML file or a dict. `settings`, such as `epochs=5`, override it.
+        out: The folder for the checkpoint, the metrics and the curves. The same call into it again resumes the run.
+        limit: Train on this many images, and shrink the held-out split in proportion.
+        device: By default a GPU if there is one. The result is on the device of `model`, or else on the CPU.
+        progress: Called after each step and each epoch, on the first process only.
     """
     recipe = read_recipe(recipe, **settings)
     at_least(0, seed=seed)

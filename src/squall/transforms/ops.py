@@ -98,12 +98,12 @@ def clip(values: Tensor) -> Tensor:
     """Clip to [0, 1]. A saturated pixel keeps its gradient even if rounding errors have pushed it just outside."""
     if not needs_gradient(values):
         return values.clamp(0, 1)
-    dust = 32 * torch.finfo(values.dtype).eps
+    tolerance = 32 * torch.finfo(values.dtype).eps
     if values.is_cpu:  # Looking is cheap here, and mostly spares keeping the values for the backward pass.
         low, high = map(float, values.detach().aminmax())
-        if low > -dust and high < 1 + dust:
+        if low > -tolerance and high < 1 + tolerance:
             return values if low >= 0 and high <= 1 else straight_through(values.detach().clamp(0, 1), values)
-    clipped = F.hardtanh(values, -dust, 1 + dust)
+    clipped = F.hardtanh(values, -tolerance, 1 + tolerance)
     clipped.detach().clamp_(0, 1)
     return clipped
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from squall.attacks.repairs.base import Repair, has_gradient, name_of, through, under, unobserved
 
-# The mean size that a gate's scores are brought down to. A sigmoid has lost half of its slope there.
+# The mean size that a gate's scores are brought down to. A sigmoid has lost over half of its slope there.
 WARM_SCORES = 2.0
 # Scores of up to this many times that size are those of an ordinary layer, and stay as they are.
 COLD = 3

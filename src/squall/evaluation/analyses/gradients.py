@@ -19,8 +19,11 @@ from squall.runtime.seeding import derive, seeded
 
 @dataclass(frozen=True)
 class GradientStatistics:
-    """norms: the L2 norm of each step's mean gradient, `(N, steps)`.
-    cosines: the absolute cosine between successive gradients, `(N, steps - 1)`.
+    """What `gradient_statistics` measured.
+
+    Attributes:
+        norms: The L2 norm of each step's mean gradient, `(N, steps)`.
+        cosines: The absolute cosine between successive gradients, `(N, steps - 1)`.
     """
 
     norms: Tensor

@@ -55,9 +55,10 @@ def sweep(
 ) -> Sweep:
     """Audit once for each of the `values` of one setting. `options` go to `audit`.
 
-    over: "eps", the threat's radius; "steps" or "draws" of `attack`; "k" of the model's barrage; or "members" of its
-        ensemble. A model without a barrage or an ensemble gets one.
-    out: a folder for the table, the plot and each audit. The same call into it again resumes.
+    Args:
+        over: "eps", the threat's radius; "steps" or "draws" of `attack`; "k" of the model's barrage; or "members" of
+            its ensemble. A model without a barrage or an ensemble gets one.
+        out: A folder for the table, the plot and each audit. The same call into it again resumes.
     """
     one_of(SETTINGS, over=over)
     check_threat(threat)

@@ -20,7 +20,7 @@ from squall.runtime.seeding import derive, replaying
 
 # A few directions show a sound gradient. Telling a jumpy model from a false gradient takes them all.
 FIRST_DIRECTIONS, DIRECTIONS = 4, 12
-# Networks with true gradients, with and without noise, reach 0.95 and more. One that is opaque in part stays lower.
+# Adversarially trained networks, with and without noise, reach 0.95 and more. One that is half opaque reaches 0.9.
 SOUND = 0.93
 # From this on, a gradient that does as well as the repeated differences needs no more directions.
 PLAIN_CORRELATION = 0.4

@@ -14,7 +14,8 @@ from squall.runtime.seeding import fresh_seed, replaying
 
 # The gradient is read at this many points on the way, each under this many replayed draws.
 STATIONS, DRAWS = 3, 2
-# The lesser of the predicted and the real gain must be this share of the greater. True gradients give 0.8 and more.
+# The lesser of the predicted and the real gain must be this share of the greater. It leaves room for
+# curvature between the stations.
 AGREEMENT = 0.6
 
 

@@ -22,15 +22,15 @@ from squall.evaluation.search import Search
 NARROW, WIDE = 0.1, 0.25
 # The steps on the smoothed gradient, in the first try and in each restart; and then on the true one, at half the size.
 FIRST_STEPS, RESTART_STEPS, FINAL_STEPS = 16, 60, 8
-# An image is tried again if the margin that it lacks is at most this share of what it has gained. The first try, a
-# restart and Square were not seen to add more than these.
+# An image is tried again if the margin that it lacks is at most this share of what it has gained. Nearly all that
+# these attacks turn lack under 0.15, so the first try and Square, which cost the most in all, keep close to that.
 REACH = {"first": 0.4, "restart": 1.0, "square": 0.15}
 # A model whose gradient is sound gets restarts only if the first try takes more accuracy than this.
 SUSPICIOUS_GAIN = 0.01
 
 
 def local_optima(search: Search, everything: bool = False) -> None:
-    """everything: restart on every image that is left, whatever the first try shows."""
+    """A first try, and restarts if that or the diagnosis calls for them. With `everything`, restarts on every image."""
     setup = search.setup
     if not setup.may_have_local_optima:
         return
