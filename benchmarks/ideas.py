@@ -22,9 +22,9 @@ from squall.data import ImageSet
 from squall.evaluation.analyses.comparison import gap
 from squall.experiments import cni
 from squall.runtime import files
-from squall.training.folder import read_history
 from squall.training.loader import split
 from squall.training.recipe import Recipe
+from squall.training.state import read_history
 
 BASELINE = "Adversarial training"
 NOISE = {"noise": "weights", "rank": 0}

@@ -84,11 +84,11 @@ def test_every_call_and_every_image_differ_in_eval_mode_too():
     assert len(results.flatten(1).unique(dim=0)) == len(results)
 
 
-def test_torchs_generator_decides_the_draw():
+def test_a_seeded_block_decides_the_draw():
     results = []
     for _ in range(2):
-        torch.manual_seed(1)
-        results.append(Barrage(10)(IMAGES))
+        with seeding.seeded(1):
+            results.append(Barrage(10)(IMAGES))
     assert torch.equal(*results)
 
 

@@ -1,8 +1,10 @@
 import csv
 import json
+import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -129,6 +131,36 @@ def test_candidates_and_an_output_that_rejects(squall_command, tmp_path):
     assert (status, "'maybe' is neither" in err) == (2, True)
 
 
+def test_a_radius_may_be_a_decimal_over_255(squall_command):
+    summary = json.loads(squall_command(*AUDIT, "--eps", "0.5/255", "--out", "run", "--json")[1])
+    assert summary["threat"]["eps"] == 0.5 / 255
+
+
+def test_a_report_holds_no_absolute_path(squall_command, tmp_path, monkeypatch):
+    rows = [f"{file},{CLASSES.index(file.parent.name)}" for file in sorted((tmp_path / "data").glob("*/*.png"))]
+    (tmp_path / "listed.csv").write_text("\n".join(["file,label", *rows]))
+    (tmp_path / "net.py").write_text(MODEL.replace('"net.safetensors"', repr(str(tmp_path / "net.safetensors"))))
+    monkeypatch.chdir(tmp_path / "data")
+    words = (f"{tmp_path}/net.py:load", tmp_path / "listed.csv", *AUDIT[3:], "--out", tmp_path / "run")
+    assert squall_command("audit", *words)[0] == 0
+    for name in ("report.html", "result.json", "per_image.csv", "settings.json"):
+        assert tmp_path.name not in (tmp_path / "run" / name).read_text("utf-8")
+    assert "net.py:load" in (tmp_path / "run" / "report.html").read_text("utf-8")
+
+
+def test_a_pipe_that_cannot_encode_the_output_still_passes_the_gate():
+    command = [sys.executable, "-m", "squall", *AUDIT, "--out", "run", "--fail-under", "0.05"]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, check=False)
+    assert (done.returncode, b"accuracy goes from" in done.stdout) == (0, True)
+
+
+def test_a_name_that_is_not_utf_8_does_not_fail_the_save(squall_command, tmp_path):
+    next((tmp_path / "data" / "=1+1").iterdir()).rename(os.fsdecode(b"data/=1+1/caf\xe9.png"))
+    (tmp_path / "data").rename(folder := os.fsdecode(b"donn\xe9es"))
+    assert squall_command(*AUDIT[:2], folder, *AUDIT[3:], "--out", "run")[0] == 0
+    assert squall.Result.load("run").settings["images"] == 24
+
+
 def test_predict_preview_and_surrogates(squall_command, tmp_path):
     files = sorted((tmp_path / "data" / "=1+1").iterdir())[:3]
     status, out, _ = squall_command("predict", "net.py:load", *files, "--seed", 0)
@@ -185,6 +217,11 @@ def test_two_processes_share_an_audit_and_count_each_image_once(squall_command):
     shared, alone = squall.Result.load("shared"), squall.Result.load("alone")
     assert (len(shared.adversarial), shared.robust) == (24, alone.robust)
     assert torch.equal(shared.adversarial, alone.adversarial)
+    assert shared.checks == alone.checks
+
+    sweep = ("sweep", *AUDIT[1:], "--over", "eps", "--values", "1/255,2/255", "--device", "cpu", "--out", "sweep")
+    subprocess.run([*launcher, "-m", "squall", *sweep], check=True, capture_output=True, timeout=200)
+    assert len(Path("sweep/table.csv").read_text().splitlines()) == 3
 
 
 def test_the_demo_shows_that_adversarial_training_helps(tmp_path):

@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 from scipy import special
@@ -9,9 +7,9 @@ from squall.core import stats
 RUNS = 600
 
 
-def coverage(estimate, truth):
+def coverage(estimate, truth, runs=RUNS):
     random = np.random.default_rng(0)
-    return np.mean([(found := estimate(random)).low <= truth <= found.high for _ in range(RUNS)])
+    return np.mean([(found := estimate(random)).low <= truth <= found.high for _ in range(runs)])
 
 
 def probit_hits(random, images=96, draws=32, batch=32, between=1.0, shared=0.0, own=1.0):
@@ -64,9 +62,9 @@ def test_the_retry_curve_is_unbiased_and_covered_when_draws_are_shared():
 
     def estimate(random):
         hits = np.repeat(random.random((4, 32)) < 0.8, 8, 0)
-        return stats.over_draws(partial(stats.survival, retries=2), hits, 8)
+        return stats.retry_rate(hits, 2, 8)
 
-    assert 0.91 <= coverage(estimate, 0.64) <= 0.995
+    assert 0.93 <= coverage(estimate, 0.64) <= 0.995
 
 
 def test_the_vote_shares_ties():
@@ -86,3 +84,27 @@ def test_paired_differences_are_covered_and_sharper_than_either_rate():
     assert coverage(estimate, special.ndtr(0.3 / 5**0.5) - 0.5) >= 0.93
     gap, alone = estimate(np.random.default_rng(0)), stats.rate(pair(np.random.default_rng(0))[0], 50)
     assert gap.high - gap.low < (alone.high - alone.low) / 2
+
+
+@pytest.mark.parametrize("retries", [2, 10])
+@pytest.mark.parametrize(("between", "own"), [(0.1, 0.1), (0.3, 0.2), (1, 0.3)])
+def test_the_retry_interval_covers_where_shared_noise_dominates(between, own, retries):
+    places, weights = np.polynomial.hermite_e.hermegauss(60)
+    truth = weights @ special.ndtr((1.5 + between * places) / np.hypot(1, own)) ** retries / weights.sum()
+
+    def estimate(random):
+        margins = (
+            1.5 + between * random.normal(size=(32, 1)) + random.normal(size=32) + own * random.normal(size=(32, 32))
+        )
+        return stats.retry_rate(margins > 0, retries, 32)
+
+    assert coverage(estimate, truth, runs=150) >= 0.93
+
+
+@pytest.mark.parametrize("gap", [0.03, 0.06, 0.1])
+def test_the_paired_interval_covers_a_one_sided_gap(gap):
+    def estimate(random):
+        chances = random.random((128, 1))
+        return stats.difference(chances < 0.3 + gap, 128, chances < 0.3, 128)
+
+    assert 0.93 <= coverage(estimate, gap, runs=3000) <= 0.98

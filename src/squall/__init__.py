@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from squall.evaluation.result import Result
     from squall.evaluation.scoring import score
     from squall.models.checkpoints import load
+    from squall.runtime.seeding import seeded
     from squall.training.loop import train
 
 __version__ = VERSION
@@ -39,6 +40,7 @@ __all__ = [
     "load",
     "losses",
     "score",
+    "seeded",
     "sweep",
     "train",
     "transforms",
@@ -59,6 +61,7 @@ _MODULES = {
     "inject_noise": "defenses.noise",
     "load": "models.checkpoints",
     "score": "evaluation.scoring",
+    "seeded": "runtime.seeding",
     "sweep": "evaluation.analyses.sweeps",
     "train": "training.loop",
 }

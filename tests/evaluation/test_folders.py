@@ -104,7 +104,7 @@ def test_a_full_disk_at_any_write_loses_nothing(tmp_path, monkeypatch, writes):
     [
         ({"seed": 1}, "seed was 0 and is now 1"),
         ({"threat": Linf(0.1)}, "threat was"),
-        ({"sigma": 0.2}, "answers differently"),
+        ({"sigma": 0.2}, "attribute function was different; .*answers differently"),
     ],
 )
 def test_other_settings_into_a_folder_are_refused(tmp_path, change, message):
@@ -115,7 +115,7 @@ def test_other_settings_into_a_folder_are_refused(tmp_path, change, message):
     assert figures(tmp_path) == before
 
 
-def test_a_strangers_report_is_not_replaced(tmp_path):
+def test_another_programs_report_is_not_replaced(tmp_path):
     (tmp_path / "report.html").write_text("mine")
     with pytest.raises(ValueError, match="already holds"):
         audit(None).save(tmp_path)

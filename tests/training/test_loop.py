@@ -90,7 +90,7 @@ def test_an_unfinished_run_of_the_first_release_goes_on(tmp_path, no_curves):
 
 def test_a_full_disk_at_any_write_loses_nothing(net, few, quick, tmp_path, monkeypatch, no_curves, same_weights):
     unbroken, rename = squall.train(net, few, **quick), Path.replace
-    for fatal in range(9):  # the settings, then four files an epoch
+    for fatal in range(11):  # the settings, then five files an epoch
         out, writes = tmp_path / str(fatal), count()
 
         def failing(source, target, writes=writes, fatal=fatal):

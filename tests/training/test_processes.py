@@ -78,7 +78,7 @@ def test_each_process_draws_its_own_noise_and_all_end_with_one_model(out):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-def test_a_team_resumes_to_the_same_bits_with_every_processs_radii(out):
+def test_a_group_resumes_to_the_same_bits_with_every_processs_radii(out):
     unbroken, broken = (files.read_tensors(out / name / "state.safetensors") for name in ("unbroken", "broken"))
     del unbroken["notes"], broken["notes"]
     torch.testing.assert_close(unbroken, broken, rtol=0, atol=0)

@@ -1,5 +1,6 @@
 """The `squall` command. Each subcommand parses, calls and prints, and imports PyTorch only once it runs."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -30,6 +31,9 @@ for command in (
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """A user's mistake, or a fault of the disk, is one message and exit status 2."""
+    for stream in (sys.stdout, sys.stderr):  # a pipe on Windows cannot encode every character
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="squall")
     except (ValueError, OSError) as error:

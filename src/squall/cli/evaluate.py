@@ -1,6 +1,7 @@
 """`squall audit`, `compare`, `sweep` and `gradients`."""
 
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -115,8 +116,11 @@ def compare(
     """Compare audits, with paired intervals for their differences."""
     import squall
 
-    short = len({folder.resolve().name for folder in audits}) == len(audits)
-    comparison = squall.compare({f.resolve().name if short else str(f): squall.Result.load(f) for f in audits})
+    folders = [folder.resolve() for folder in audits]
+    short, top = len({folder.name for folder in folders}) == len(folders), os.path.commonpath(folders)
+    comparison = squall.compare(
+        {f.name if short else f.relative_to(top).as_posix(): squall.Result.load(f) for f in folders}
+    )
     comparison.save(out)
     display.print_comparison(comparison)
     display.print_place("Report", out / "report.html")
@@ -150,14 +154,18 @@ def sweep(
 ) -> None:
     """Audit at several values of one setting, and plot the accuracies."""
     import squall
-    from squall.runtime.processes import pick_device
+    from squall.runtime.processes import process_group
 
     if attack and len(attack) > 1:
         raise ValueError("a sweep takes one --attack; run a sweep for each")
-    arguments = audit_arguments(context, pick_device(device))
-    arguments["attack"] = next(iter(arguments["attack"]), None)
-    with display.progress_bar("Auditing") as progress:
-        found = squall.sweep(**arguments, over=over, values=o.numbers(values, "--values"), progress=progress)
+    with process_group(device) as group, display.progress_bar("Auditing", group.is_main) as progress:
+        arguments = audit_arguments(context, group.device)
+        arguments["attack"] = next(iter(arguments["attack"]), None)
+        found = squall.sweep(
+            **arguments, over=over, values=o.numbers(values, "--values"), progress=progress, group=group
+        )
+    if not group.is_main:
+        return
     display.print_results(over, {str(r.threat if over == "eps" else value): r for value, r in found.results.items()})
     display.print_place("Plot", out / "plot.png")
 

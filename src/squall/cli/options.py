@@ -2,11 +2,12 @@
 
 import dataclasses
 import shlex
-from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from squall.core.numbers import fraction
 
 if TYPE_CHECKING:
     import torch
@@ -69,8 +70,8 @@ NoChecks = Annotated[
 def number(text: str, name: str) -> float:
     """A whole number as an int, and a decimal or a fraction as a float."""
     try:
-        value = Fraction(text.replace(" ", ""))
-    except (ValueError, ZeroDivisionError):
+        value = fraction(text)
+    except ValueError:
         raise ValueError(f"{name} {text!r} is not a number; write it as in 0.5 or 8/255") from None
     return int(value) if value.denominator == 1 else float(value)
 

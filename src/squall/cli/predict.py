@@ -1,5 +1,6 @@
 """`squall predict`."""
 
+import secrets
 from pathlib import Path
 from typing import Annotated
 
@@ -23,8 +24,6 @@ def predict(
     combine: o.Combine = "softmax",
 ) -> None:
     """Classify images. Prints the file, the class, and the share of the calls that gave it."""
-    import secrets
-
     from squall.data import read_image
     from squall.evaluation.scoring import vote
     from squall.runtime.processes import pick_device

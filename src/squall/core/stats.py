@@ -10,6 +10,8 @@ from scipy import special
 
 TAIL = 0.025
 RESAMPLES = 200
+# Draws are resampled for about this many images at a time, so that memory does not grow with their number.
+BLOCK_IMAGES = 4096
 
 Array = NDArray[np.generic]
 Floats = NDArray[np.float64]
@@ -86,12 +88,50 @@ def rate(hits: Array, batch: int) -> Estimate:
     return proportion(outcomes.mean(1), shared_variance(outcomes, batch) / draws, draws)
 
 
-def over_draws(statistic: Callable[[Array], Floats], outcomes: Array, batch: int) -> Estimate:
-    """The mean of a per-image `statistic` of all the draws together. Resampling the draws shows what batches share."""
-    draws = outcomes.shape[1]
-    columns = np.random.default_rng(0).integers(draws, size=(RESAMPLES if draws > 1 else 1, draws))
-    replicates = np.stack([statistic(outcomes[:, chosen]) for chosen in columns], 1)
-    return proportion(statistic(outcomes), shared_variance(replicates, batch), draws)
+def over_draws(statistic: Callable[[Array, slice], Floats], outcomes: Array, batch: int) -> Estimate:
+    """The mean of a per-image `statistic` of all the draws together, which is given some rows and their place.
+
+    Resampling the draws shows what the images of a batch share.
+    """
+    count, draws = outcomes.shape
+    columns, shared = np.random.default_rng(0).integers(draws, size=(RESAMPLES if draws > 1 else 1, draws)), 0.0
+    size = batch * max(1, BLOCK_IMAGES // batch)
+    for rows in (slice(start, start + size) for start in range(0, count, size)):
+        replicates = np.stack([statistic(outcomes[rows][:, chosen], rows) for chosen in columns], 1)
+        shared += shared_variance(replicates, batch) * (len(replicates) / count) ** 2
+    return proportion(statistic(outcomes, slice(None)), shared, draws)
+
+
+def retry_rate(hits: Array, retries: int, batch: int) -> Estimate:
+    """The chance that `retries` calls all hit.
+
+    Where the images of a batch miss together, it rests on a few draws, and resampling cannot show a kind that was not
+    met. Were they to move as one, each image's exact bounds would hold for all at once. The interval reaches toward
+    those bounds by as much as the images are correlated.
+    """
+    found = over_draws(lambda rows, _: survival(rows, retries), hits, batch)
+    batches = -(-len(hits) // batch)
+    right = batches * np.count_nonzero(hits, axis=1)
+    wrong = batches * hits.shape[1] - right
+    lowest = special.betaincinv(right, wrong + 1, TAIL)[right > 0] ** retries
+    highest = np.where(wrong > 0, special.betaincinv(right + 1, wrong, 1 - TAIL), 1)[right > 0] ** retries
+    together = correlation(hits.astype(np.float64), batch) ** 0.5
+    low, high = (found.value + together * (bound.sum() / len(hits) - found.value) for bound in (lowest, highest))
+    return Estimate(found.value, min(found.low, float(low)), max(found.high, float(high)))
+
+
+def unanimous(hit: bool, calls: int, retries: int = 1) -> Estimate:
+    """For images that share their draws, and all came out alike in this many `calls`. Those are all the evidence."""
+    return Estimate(1.0, (1 - unseen(calls)) ** retries, 1.0) if hit else Estimate(0.0, 0.0, unseen(calls) ** retries)
+
+
+def correlation(outcomes: Floats, batch: int) -> float:
+    """The mean correlation over draws between two images of a batch. A lone pair that agrees by chance counts half."""
+    deviations = outcomes.std(1, ddof=min(1, outcomes.shape[1] - 1))
+    most = sum(
+        block.sum() ** 2 - (block**2).sum() for block in np.split(deviations, range(batch, len(outcomes), batch))
+    )
+    return shared_variance(outcomes, batch) * len(outcomes) ** 2 / (most + 2 * 0.5**2)
 
 
 def survival(hits: Array, retries: int) -> Floats:
@@ -117,5 +157,10 @@ def difference(first: Array, first_batch: int, second: Array, second_batch: int)
     gaps = sides[0][0].mean(1) - sides[1][0].mean(1)
     shared = sum(shared_variance(hits, batch) / hits.shape[1] for hits, batch in sides)
     variance, width = mean_variance(gaps, shared, max(first.shape[1], second.shape[1]))
-    mean, half = float(gaps.mean()), max(width * variance**0.5, unseen(len(gaps)))
-    return Estimate(mean, max(mean - half, -1.0), min(mean + half, 1.0))
+    mean, squares = float(gaps.mean()), float(gaps.var())
+    # Where the gap comes from a few images, a larger one would have a larger variance too. For gaps of 0 and 1 this
+    # gives Wilson's interval, and for symmetric ones Student's.
+    skew = float(((gaps - mean) ** 3).mean()) / squares if squares else 0.0
+    shift, room = width**2 * skew / (2 * len(gaps)), unseen(len(gaps))
+    half = (shift**2 + width**2 * variance) ** 0.5
+    return Estimate(mean, max(mean - max(half - shift, room), -1.0), min(mean + max(half + shift, room), 1.0))

@@ -17,6 +17,12 @@ def at_least(least: int, **values: object) -> None:
             raise ValueError(f"{name}={value!r} must be a whole number, at least {least}")
 
 
+def at_most(most: int, **values: int) -> None:
+    for name, value in values.items():
+        if value > most:
+            raise ValueError(f"{name}={value} is over the limit of {most:,}; choose a smaller one")
+
+
 def positive(**values: float | None) -> None:
     """None passes, as it asks for a default."""
     for name, value in values.items():

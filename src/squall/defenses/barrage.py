@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from squall import transforms as built_in
 from squall.core import validation
 from squall.nets.surrogate import Surrogates
+from squall.runtime.entropy import unpredictable
 from squall.transforms import Params, Transform
 from squall.transforms.images import chunk_length, collect, prepare
 from squall.transforms.ops import full_precision, needs_gradient, straight_through, with_gradient
@@ -39,8 +40,9 @@ class Draw:
 class Barrage(nn.Module):
     """Puts each image through its own `k` random transforms, from different groups, in random order.
 
-    Takes and returns float `(N, C, H, W)` images in [0, 1]. Every call draws from torch's global CPU generator, in
-    eval mode too. If `k` exceeds the number of groups (ten, or eight for one-channel images), groups may repeat.
+    Takes and returns float `(N, C, H, W)` images in [0, 1]. Every call draws afresh, in eval mode too, and
+    unpredictably outside `squall.seeded`. If `k` exceeds the number of groups (ten, or eight for one-channel images),
+    groups may repeat.
 
     Args:
         k: The number of transforms, or a `(low, high)` range, ends included, that each image draws its number from.
@@ -94,6 +96,7 @@ class Barrage(nn.Module):
             self.surrogates.require(self.transforms.values())
         self._gradient = gradient
 
+    @unpredictable()
     def draw(self, n: int, size: Sequence[int], channels: int = 3) -> Draw:
         """The choices for `n` images of `size` (height, width), to pass along with them in a later call."""
         size = check_request(n, size)

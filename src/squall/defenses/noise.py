@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.conv import _ConvNd
 
-from squall.core.validation import as_images, at_least, one_of
+from squall.core.validation import as_images, at_least, at_most, one_of
+from squall.runtime.entropy import ForkSafeLock, gaussian_like
 
 PLACES = ("weights", "activations", "both")
 LAYERS = (_ConvNd, nn.Linear, nn.MultiheadAttention)
@@ -20,6 +21,8 @@ COLOUR_START = 0.05
 # Each column of V gets a gradient as large as the weights' own. At the weights' learning rate the noise therefore
 # outgrows them within a few steps, and nothing is learned. Storing V over this gain slows it by the gain's square.
 GAIN = 0.25
+# V takes the weights' memory once for each rank. The paper goes up to a few dozen.
+MOST_RANK = 1024
 
 
 def spread(rows: Tensor) -> Tensor:
@@ -52,9 +55,9 @@ class Gaussian(nn.Module):
         scale = spread(rows)
         if self.training:
             self.last_spread.copy_(scale.mean())
-        noise = torch.randn_like(rows).mul_(scale) * self.diagonal
+        noise = gaussian_like(rows).mul_(scale) * self.diagonal
         if self.factor is not None:
-            mixture = torch.randn_like(rows.new_empty(len(rows), len(self.factor)))
+            mixture = gaussian_like(rows.new_empty(len(rows), len(self.factor)))
             noise.addmm_(mixture, self.factor, alpha=GAIN)  # in place, so autocast does not convert V on each call
         return tensors + noise.view(tensors.shape).to(tensors.dtype)
 
@@ -96,12 +99,12 @@ class OutputNoise(nn.Module):
 class Noisy(nn.Module):
     """`net` with noise on every call, in eval mode too. Weights get one draw a call, activations one an image.
 
-    The noisy weights are swapped into `net` for the length of a call, so give each thread a copy of its own.
+    The noisy weights are swapped into `net` for the length of a call, so calls from several threads take turns.
     """
 
     def __init__(self, net: nn.Module, weights: dict[str, Gaussian], outputs: Sequence[OutputNoise]) -> None:
         super().__init__()
-        self.net = net
+        self.net, self.lock = net, ForkSafeLock()
         self.names = list(weights)
         self.weights = nn.ModuleList(weights.values())
         self.outputs = nn.ModuleList(outputs)
@@ -111,6 +114,12 @@ class Noisy(nn.Module):
         self.training = net.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.names or torch.compiler.is_compiling():
+            return self.with_drawn_weights(args, kwargs)
+        with self.lock():
+            return self.with_drawn_weights(args, kwargs)
+
+    def with_drawn_weights(self, args: Any, kwargs: Any) -> Any:
         drawn = {
             name: noise(self.net.get_parameter(name).unsqueeze(0)).squeeze(0)
             for name, noise in zip(self.names, self.weights, strict=True)
@@ -143,6 +152,7 @@ def inject_noise(
     learns one number a layer for Λ, as the PNI paper does, in place of one an element.
     """
     at_least(0, rank=rank)
+    at_most(MOST_RANK, rank=rank)
     one_of(PLACES, into=into)
     if not isinstance(net, nn.Module) or not any(isinstance(layer, LAYERS) for layer in net.modules()):
         raise ValueError(f"net ({type(net).__name__}) must be an nn.Module that holds a convolution or a linear layer")

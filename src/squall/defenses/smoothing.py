@@ -1,5 +1,6 @@
 """Gaussian smoothing, with the prediction and certificate of Cohen, Rosenfeld and Kolter (2019)."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +9,10 @@ from scipy import special
 from torch import Tensor, nn
 
 from squall.core.validation import as_images, at_least, positive
-from squall.runtime.calling import device_and_dtype
+from squall.runtime.calling import user_model
+from squall.runtime.entropy import gaussian_like, secret_generator
 from squall.runtime.memory import batch_size
-from squall.runtime.randomness import randomness
-from squall.runtime.state import restoring
+from squall.runtime.seeding import fresh_seed
 
 ABSTAIN = -1
 
@@ -33,11 +34,11 @@ class Smoothing(nn.Module):
         self.training = model.training
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(images + self.sigma * torch.randn_like(images))
+        return self.model(images + self.sigma * gaussian_like(images))
 
     def predict(self, images: Any, draws: int = 1000, alpha: float = 0.001) -> Tensor:
         """The class that wins the vote, `(N,)`, or -1 where `draws` cannot tell. Wrong with chance at most `alpha`."""
-        check_alpha(alpha)
+        check_draws(draws, alpha, sides=2)
         counts, classes = self.votes(images, draws).topk(2)
         first, second = counts.numpy().T
         clear = torch.from_numpy(2 * special.bdtr(second, first + second, 0.5) <= alpha)
@@ -45,8 +46,8 @@ class Smoothing(nn.Module):
 
     def certify(self, images: Any, draws: int = 100_000, alpha: float = 0.001, choice_draws: int = 100) -> Certificate:
         """Choose each class on `choice_draws` and bound its chance on `draws` fresh ones, at confidence 1 - `alpha`."""
-        check_alpha(alpha)
-        at_least(1, draws=draws, choice_draws=choice_draws)
+        check_draws(draws, alpha, sides=1)
+        at_least(1, choice_draws=choice_draws)
         classes = self.votes(images, choice_draws).argmax(1)
         wins = self.votes(images, draws).gather(1, classes[:, None])[:, 0].numpy()
         bound = torch.from_numpy(special.betaincinv(wins, draws - wins + 1, alpha)).nan_to_num(0.0)
@@ -56,26 +57,32 @@ class Smoothing(nn.Module):
     def votes(self, images: Any, draws: int) -> Tensor:
         """How often each class wins, `(N, classes)`, on the CPU."""
         at_least(1, draws=draws)
-        images = as_images(images)
-        images = images.to(*device_and_dtype(self, images))
-        size = batch_size(images)
-        with restoring(self), torch.no_grad():
-            # Copies in one batch would share a draw of the model's own noise, and the bounds need independent votes.
-            plain = randomness(self.model, images[:2]) != "fresh"
-            counts = []
-            for batch in images.split(size):
-                groups = torch.arange(draws).split(size // len(batch) if plain else 1)
-                counts.append(sum(self.count_votes(batch, len(copies)) for copies in groups))
-        return torch.cat(counts).cpu()  # type: ignore[arg-type]
-
-    def count_votes(self, images: Tensor, copies: int) -> Tensor:
-        logits = self(images.repeat(copies, 1, 1, 1))
-        return F.one_hot(logits.argmax(1), logits.shape[1]).view(copies, len(images), -1).sum(0)
+        images, counts = as_images(images), []
+        with user_model(self.model, images[:2]) as model, torch.no_grad():
+            images = images.to(model.device, model.dtype)
+            # A generator of its own, which a model that reseeds torch cannot make repeat its noise.
+            generator = secret_generator(model.device) or torch.Generator(model.device).manual_seed(fresh_seed())
+            for batch in images.split(size := batch_size(images)):
+                # Copies in one batch could share the model's own draw, and the bounds need independent votes.
+                copies = size // len(batch) if model.randomness == "none" else 1
+                votes = torch.zeros(len(batch), model.classes, dtype=torch.long, device=model.device)
+                for group in torch.arange(draws).split(copies):
+                    noise = batch.new_empty(len(group), *batch.shape).normal_(0, self.sigma, generator=generator)
+                    classes = model((batch + noise).flatten(0, 1)).argmax(1)
+                    votes += F.one_hot(classes, model.classes).view(len(group), len(batch), -1).sum(0)
+                counts.append(votes)
+        return torch.cat(counts).cpu()
 
     def extra_repr(self) -> str:
         return f"sigma={self.sigma}"
 
 
-def check_alpha(alpha: float) -> None:
+def check_draws(draws: int, alpha: float, sides: int) -> None:
+    """Refuse so few draws that even a unanimous vote would not pass a test with this many sides."""
+    at_least(1, draws=draws)
     if not 0 < alpha < 1:
         raise ValueError(f"alpha={alpha!r} is a chance of error; give a number between 0 and 1, such as 0.001")
+    if draws < (least := math.ceil(math.log2(sides / alpha))):
+        raise ValueError(
+            f"draws={draws} would abstain on every image at alpha={alpha}; give {least} or, better, far more"
+        )

@@ -25,14 +25,17 @@ from squall.evaluation.checks import CHECKS
 from squall.evaluation.conclusion import conclude
 from squall.evaluation.diagnosis import in_train_mode
 from squall.evaluation.efforts import EFFORTS
-from squall.evaluation.folder import UNFINISHED, finished, open_folder
+from squall.evaluation.folder import UNFINISHED, finished, open_folder, stored_diagnosis
 from squall.evaluation.passes import Passes
 from squall.evaluation.preparation import Preparation, probe_task
 from squall.evaluation.records import Records
-from squall.evaluation.result import SUMMARY, Result
+from squall.evaluation.result import Result
+from squall.models.attributes import check_class_order, training_images
+from squall.reports.summary import without_folders
 from squall.results.settings import Provenance, Settings
 from squall.runtime import memory
 from squall.runtime.calling import UserModel, user_model
+from squall.runtime.identity import digest, raw, weights_digest
 from squall.runtime.processes import ProcessGroup
 from squall.runtime.seeding import seeded
 
@@ -99,42 +102,44 @@ def audit(
         example = next(batches.chunks(2)).images
         user = stack.enter_context(user_model(model, example))
         example = example.to(user.device, copy=True)
+        check_class_order(model, images, user.classes)
         size = batch_size or memory.batch_size(example)
-        data = identity.survey(batches, size, user.classes, targeted, reject)
+        data = identity.survey(batches, size, user.classes, targeted, reject, training_images(model))
         for chunk in () if candidates is None else batches.chunks(size):
             check_candidates(candidates, chunk, data.count, threat)
         settings: Settings = {
-            "model": identity.model_digest(model) + (" in train mode" if train_mode else ""),
+            "model": weights_digest(model) + (" in train mode" if train_mode else ""),
             "data": data.images,
             "images": data.count,
             "shape": list(example.shape[1:]),
             "threat": threat.to_json(),
             "effort": effort,
             "seed": int(seed),
-            "attacks": [identity.describe(attack) for attack in attacks],
+            "attacks": [identity.as_typed(attack) for attack in attacks],
             "targets": data.targets,
-            "source": None if source is None else identity.model_digest(source),
+            "source": None if source is None else weights_digest(source),
             "repair": repair,
             "png": png,
             "batch_size": size,
+            "squall": VERSION,
             "protocol": PROTOCOL,
             "reject": None if reject is None else int(reject),
-            "candidates": None if candidates is None else identity.tensor_digest(candidates),
+            "candidates": None if candidates is None else digest(raw(candidates)),
             "checks": list(CHECKS) if check else [],
             "repairs": list(REPAIRS) if repair else [],
+            "parts": identity.parts(user, example, threat, attacks, source),
         }
 
         passes = data.count * (sum(attack.passes for attack in attacks) + EFFORTS[effort].budget.steps)
         probe = probe_task(user, batches, data.count, threat, goal)
+        if folder is not None and open_folder(folder, settings, group, stack):
+            return finished(folder, group)
         preparation = Preparation(user, probe, settings, passes, stack)
-        first_look = partial(preparation.diagnose, train_mode)
+        first_look = partial(preparation.diagnose, train_mode, data.seen)
         if folder is None:
             records, diagnosis = Records() if labels is not None else Records.temporary(), first_look()
         else:
-            records, logits = Records(folder / UNFINISHED), {user.device.type: identity.behaviour(user, example[:1])}
-            diagnosis = open_folder(folder, settings, logits, first_look, group)
-            if (folder / SUMMARY).exists():
-                return finished(folder, group)
+            records, diagnosis = Records(folder / UNFINISHED), stored_diagnosis(folder, first_look, group)
 
         setup = preparation.setup(diagnosis, source)
         checks = [each for each in CHECKS.values() if each.applies(setup)]
@@ -142,15 +147,14 @@ def audit(
         job = Passes(auditor, batches, records, memory.MicroBatches(size), group)
         whole = job.run(progress or (lambda done, count: None))
         if folder is None or group.is_main:
-            notes = provenance(images, user) | (about or {})
+            notes = without_folders(provenance(images, user) | (about or {}))
             result = conclude(job, whole, checks, notes, time.perf_counter() - began)
-
-    if folder is None:
-        result.device = images.device if isinstance(images, Tensor) else result.device
-        return result
-    if group.is_main:
-        result.save(folder)
-    return finished(folder, group)
+        if folder is None:
+            result.device = images.device if isinstance(images, Tensor) else result.device
+            return result
+        if group.is_main:
+            result.save(folder)
+        return finished(folder, group)
 
 
 def check_arguments(threat: Threat, effort: str, seed: int, attacks: Sequence[Any], batch_size: int | None) -> None:

@@ -12,7 +12,7 @@ from squall import losses
 from squall.attacks.gradients import Backprop, input_gradient
 from squall.attacks.repairs import REPAIRS, repaired
 from squall.attacks.task import Task
-from squall.evaluation.checks.batch_independence import depends_on_batch, depends_on_row
+from squall.evaluation.checks.batch_independence import depends_on_batch, differs_by_row
 from squall.evaluation.checks.finite_differences import SOUND
 from squall.evaluation.setup import Substitute
 from squall.evaluation.substitutes import GradientFinder
@@ -69,12 +69,14 @@ def diagnose(
         gradients=tuple(map(planned, gradients)),
         coherence=coherence(parts[:COHERENCE_BATCHES], gradients[0]) if noisy else 1.0,
         batch_dependent=model.needs_two_images or depends_on_batch(task),
-        positional=depends_on_row(task),
+        positional=not model.random and differs_by_row(task),
         fast=fast,
         sound=bool(gradients) and (gradients[0].correlation or 0) >= SOUND,
         images=sum(len(part.images) for part in parts),
         repeatability=finder.reference(gradients[0].repairs).repeatability if gradients else None,
         replayable=model.replayable,
+        shared_draws=model.random and not differs_by_row(task),
+        failed_repairs=finder.errors,
         stateful=model.initial_state is not None,
     )
 

@@ -2,12 +2,13 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+from safetensors import SafetensorError
 
-from squall.evaluation.result import WRITES, Result
+from squall.evaluation.records import Records
+from squall.evaluation.result import SUMMARY, WRITES, Result
 from squall.results.diagnosis import Diagnosis
 from squall.results.settings import Settings
 from squall.runtime import files
@@ -16,21 +17,39 @@ from squall.runtime.processes import ProcessGroup
 UNFINISHED, PLAN = "unfinished", "plan.json"
 
 
-def open_folder(
-    folder: Path, settings: Settings, logits: dict[str, Any], diagnose: Callable[[], Diagnosis], group: ProcessGroup
-) -> Diagnosis:
-    """Reserve `folder`, and return the diagnosis that it holds or now gets. `logits` are the model's, by device."""
+def open_folder(folder: Path, settings: Settings, group: ProcessGroup, stack: ExitStack) -> bool:
+    """Hold `folder` for as long as `stack`, and make again what it has lost. Returns whether the audit is finished."""
     if group.is_main:
-        files.reserve(folder, settings, WRITES)
-        if not (folder / PLAN).exists():
-            files.write_json(folder / PLAN, {"logits": logits, "diagnosis": diagnose().to_json()})
+        stack.enter_context(files.reserved(folder, settings, WRITES))
+        if (folder / SUMMARY).exists():
+            mend(folder)
+        Records(folder / UNFINISHED).drop_damaged()
     group.wait()
-    plan = files.read_json(folder / PLAN)
-    for device, now in logits.items():
-        then = plan["logits"].get(device)
-        if now and then and not np.allclose(now, then, rtol=0, atol=1e-3 * np.abs(then).max()):
-            raise ValueError(f"{folder} holds an audit of a model that answers differently; choose another folder")
-    return Diagnosis.from_json(plan["diagnosis"])
+    return (folder / SUMMARY).exists()
+
+
+def mend(folder: Path) -> None:
+    """Write the pages of a finished audit again if any is missing; or, if its data is damaged, mark it unfinished."""
+    try:
+        result = Result.load(folder)
+        next(result.read_adversarial())
+    except (ValueError, OSError, SafetensorError):
+        (folder / SUMMARY).unlink()
+        return
+    pages = ["report.html", "per_image.csv", *["adversarial/labels.csv"] * result.settings["png"]]
+    if not all((folder / page).exists() for page in pages):
+        result.save(folder)
+
+
+def stored_diagnosis(folder: Path, diagnose: Callable[[], Diagnosis], group: ProcessGroup) -> Diagnosis:
+    """The one that `folder` holds, or now gets."""
+    if group.is_main:
+        try:
+            files.read_json(folder / PLAN)
+        except ValueError:
+            files.write_json(folder / PLAN, {"diagnosis": diagnose().to_json()})
+    group.wait()
+    return Diagnosis.from_json(files.read_json(folder / PLAN)["diagnosis"])
 
 
 def finished(folder: Path, group: ProcessGroup) -> Result:

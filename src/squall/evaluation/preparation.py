@@ -39,7 +39,7 @@ class Preparation:
         chosen = [found[0], MeanLogits(found)] if len(found) > 1 else found
         self.inner = [stack.enter_context(user_model(each, probe.images[:2])) for each in chosen]
 
-    def diagnose(self, train_mode: bool) -> Diagnosis:
+    def diagnose(self, train_mode: bool, seen: int | None) -> Diagnosis:
         exact = bool(self.settings["attacks"]) or self.effort.exact
         inner, repair = self.inner[-1] if self.inner else None, self.settings["repair"]
 
@@ -47,7 +47,7 @@ class Preparation:
             with seeded(self.settings["seed"], "diagnosis"):
                 return diagnose(self.model, inner, split(self.probe, rows.stop), self.passes, repair, exact)
 
-        return replace(self.micro_batches.next(look, 0, PROBE_BATCH)[0], train_mode=train_mode)
+        return replace(self.micro_batches.next(look, 0, PROBE_BATCH)[0], train_mode=train_mode, seen=seen)
 
     def setup(self, diagnosis: Diagnosis, source: nn.Module | None) -> Setup:
         images, copies = self.probe.images, []

@@ -4,7 +4,9 @@ import json
 import shutil
 import tempfile
 import weakref
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from squall.results.outcomes import EVIDENCE
 from squall.runtime import files
+from squall.runtime.identity import raw
 
 Record = dict[str, Tensor]
 """All that is kept of a batch, on the CPU. Most entries have a row an image."""
@@ -43,7 +46,7 @@ class Records:
         if self.folder is None:
             self.held[number] = record
         else:
-            files.write_tensors(self.folder / f"{number:06}.safetensors", record)
+            files.write_tensors(self.folder / f"{number:06}.safetensors", record, {"checksum": checksum(record)})
 
     def get(self, number: int, images: bool = True) -> Record:
         if self.folder is None:
@@ -52,12 +55,25 @@ class Records:
             names = [name for name in stored.keys() if images or name not in LARGE]  # noqa: SIM118
             return {name: stored.get_tensor(name).clone() for name in names}
 
+    def drop_damaged(self) -> None:
+        """Delete the records that are not as they were written, so that their batches are made again."""
+        for number in self.numbers() if self.folder else ():
+            path = Path(self.folder or "", f"{number:06}.safetensors")
+            with suppress(safetensors.SafetensorError), safetensors.safe_open(path, "pt") as stored:
+                if stored.metadata() == {"checksum": checksum(self.get(number))}:
+                    continue
+            path.unlink()
+
     def joined(self) -> Record:
         """All the records end to end, without their images."""
         return joined([self.get(number, images=False) for number in self.numbers()])
 
     def images(self) -> Iterator[Tensor]:
         return (self.get(number)[IMAGES] for number in self.numbers())
+
+
+def checksum(record: Record) -> str:
+    return str(zlib.crc32(b"".join(raw(record[name]) for name in sorted(record))))
 
 
 def joined(records: Sequence[Record]) -> Record:

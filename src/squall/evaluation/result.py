@@ -9,6 +9,7 @@ import torch
 from squall.core import threats
 from squall.evaluation.records import read_images, write_images
 from squall.reports import exports
+from squall.reports.summary import without_folders
 from squall.results.diagnosis import Diagnosis
 from squall.results.figures import Figures
 from squall.results.findings import AttackRun, CheckResult, Finding
@@ -30,16 +31,16 @@ class Result(Figures):
         from squall.reports.audit import write_report  # Matplotlib is slow to import
 
         folder = Path(folder).expanduser()
-        files.reserve(folder, self.settings, WRITES)
-        write_images(folder / ADVERSARIAL, self.read_adversarial(), len(self.outcomes.labels))
-        arrays = {name: torch.from_numpy(values) for name, values in self.outcomes.arrays().items()}
-        files.write_tensors(folder / OUTCOMES, arrays | self.extras)
-        exports.write_per_image(self, folder / "per_image.csv")
-        if self.settings["png"]:
-            exports.write_pngs(self, folder / "adversarial")
-        write_report(self, folder / "report.html")
-        # Last, so that a folder with this file is whole.
-        files.write_json(folder / SUMMARY, self.to_json() | {"about": self.about})
+        with files.reserved(folder, self.settings, WRITES):
+            write_images(folder / ADVERSARIAL, self.read_adversarial(), len(self.outcomes.labels))
+            arrays = {name: torch.from_numpy(values) for name, values in self.outcomes.arrays().items()}
+            files.write_tensors(folder / OUTCOMES, arrays | self.extras)
+            exports.write_per_image(self, folder / "per_image.csv")
+            if self.settings["png"]:
+                exports.write_pngs(self, folder / "adversarial")
+            write_report(self, folder / "report.html")
+            # Last, so that a folder with this file is whole.
+            files.write_json(folder / SUMMARY, self.to_json() | {"about": self.about})
         self.folder = folder.absolute()
 
     @classmethod
@@ -51,7 +52,7 @@ class Result(Figures):
             return cls(
                 threats.from_json(summary["threat"]),
                 summary["settings"],
-                summary["about"],
+                without_folders(summary["about"]),
                 Diagnosis.from_json(summary["diagnosis"]),
                 [Finding(**finding) for finding in summary["findings"]],
                 [CheckResult(**check) for check in summary.get("checks", ())],

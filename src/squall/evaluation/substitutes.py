@@ -12,7 +12,7 @@ from squall.attacks.repairs.first_layer import first_layer_inputs
 from squall.attacks.repairs.outputs import ONE_AT_A_TIME, TAP
 from squall.attacks.task import Task
 from squall.evaluation.checks.finite_differences import DIRECTIONS, SOUND, Differences, correlations
-from squall.results.diagnosis import Gradient
+from squall.results.diagnosis import OWN, Gradient
 from squall.runtime.calling import Model, attempt
 from squall.runtime.seeding import fresh_seed, seeded
 
@@ -44,6 +44,7 @@ class GradientFinder:
 
     def __init__(self, parts: Sequence[Task], replayable: bool) -> None:
         self.parts, self.model, self.replayable, self.seed = parts, parts[0].model, replayable, fresh_seed()
+        self.errors: dict[str, str] = {}
         self.differences: dict[Repairs, Differences] = {}
 
     def find(self, inner: Model | None, repair: bool) -> list[Gradient]:
@@ -115,9 +116,11 @@ class GradientFinder:
         """None if the model fails under these repairs, or they give no gradient or spoil its logits."""
         exact = self.replayable and all(REPAIRS[name].exact or name in OUTER for name in repairs)
         predicted = attempt(partial(self.reference(repairs).predicted, repaired(self.model, repairs), exact, parts))
-        return (
-            None if isinstance(predicted, Exception) or not predicted.any() else Candidate(Gradient(repairs), predicted)
-        )
+        if isinstance(predicted, Exception):
+            self.errors[repairs[0] if repairs else OWN] = f"{type(predicted).__name__}: {predicted!s:.160}"
+            return None
+        self.errors.pop(repairs[0] if repairs else OWN, None)
+        return Candidate(Gradient(repairs), predicted) if predicted.any() else None
 
     def add(self, found: list[Candidate], candidate: Candidate | None) -> None:
         if candidate and candidate.predicted.any() and not any(covers(other, candidate) for other in found):

@@ -20,17 +20,17 @@ MODELS = {"plain": "clean-resnet20-short", "adversarial": "pgd-resnet20-short", 
 
 def run_demo(out: Path, progress: Callable[[int, int], None], epochs: int = 25) -> Comparison:
     """Write each model to `out/NAME/model`, its audit to `out/NAME/audit`, and the comparison to `out`."""
-    files.reserve(out, {"demo": epochs}, ("report.html", "table.csv", *MODELS))
-    settings: dict[str, Any] = SHARED | {"epochs": epochs}
-    results = {}
-    for number, (name, recipe) in enumerate(MODELS.items()):
+    with files.reserved(out, {"demo": epochs}, ("report.html", "table.csv", *MODELS)):
+        settings: dict[str, Any] = SHARED | {"epochs": epochs}
+        results = {}
+        for number, (name, recipe) in enumerate(MODELS.items()):
 
-        def show(state: Any, before: int = number) -> None:
-            progress(before * state.steps + state.step, len(MODELS) * state.steps)
+            def show(state: Any, before: int = number) -> None:
+                progress(before * state.steps + state.step, len(MODELS) * state.steps)
 
-        model = train(None, digits("train"), recipe, out=out / name / "model", progress=show, **settings)
-        about: Provenance = {"model": name, "data": "scikit-learn's digits", "command": "squall demo"}
-        results[name] = audit(model, *digits("test"), threat=Linf(EPS), out=out / name / "audit", about=about)
-    comparison = compare(results)
-    write_comparison(comparison.results, comparison.differences, out)
+            model = train(None, digits("train"), recipe, out=out / name / "model", progress=show, **settings)
+            about: Provenance = {"model": name, "data": "scikit-learn's digits", "command": "squall demo"}
+            results[name] = audit(model, *digits("test"), threat=Linf(EPS), out=out / name / "audit", about=about)
+        comparison = compare(results)
+        write_comparison(comparison.results, comparison.differences, out)
     return comparison

@@ -19,7 +19,7 @@ from squall.defenses.ensemble import Ensemble
 from squall.evaluation import identity
 from squall.evaluation.analyses.gradients import GradientStatistics, gradient_statistics
 from squall.evaluation.analyses.sweeps import varied
-from squall.evaluation.audit import audit
+from squall.evaluation.audit import PROTOCOL, audit
 from squall.evaluation.result import Result
 from squall.experiments.parts import Model, Row, Scale, Setup, Training, TransferFrom
 from squall.experiments.splits import Splits
@@ -28,9 +28,10 @@ from squall.nets.pretrained import Classifier
 from squall.nets.surrogate import Surrogates
 from squall.results.settings import Provenance
 from squall.runtime import files
+from squall.runtime.identity import describe
 from squall.runtime.seeding import seeded
-from squall.training.folder import read_history
 from squall.training.loop import train
+from squall.training.state import read_history
 from squall.training.surrogates import train_surrogates
 
 LOCKS = ".locks"
@@ -143,7 +144,12 @@ class Runner:
             "hardware": self.hardware,
         }
         with self.defended(setup, learned) as model:
-            causes = (*self.causes(model, setup, learned), setup.targeted, effort, attack and identity.describe(attack))
+            causes = (
+                *self.causes(model, setup, learned),
+                setup.targeted,
+                effort,
+                attack and (identity.as_typed(attack), describe(attack)),
+            )
             with self.folder("audits", name, *causes) as folder:
                 return audit(
                     model, images, threat=setup.threat, effort=effort, seed=self.seed, targets=setup.targeted,
@@ -172,7 +178,14 @@ class Runner:
     def causes(self, model: nn.Module, setup: Setup, learned: bool) -> tuple[object, ...]:
         """What decides any measurement of `model`."""
         surrogates = self.scale.surrogates if learned else None
-        return identity.model_digest(model), self.images(setup).fingerprint(), setup.radius, surrogates, self.seed
+        return (
+            identity.model_digest(model),
+            self.images(setup).fingerprint(),
+            setup.radius,
+            surrogates,
+            self.seed,
+            PROTOCOL,
+        )
 
     @property
     def hardware(self) -> str:

@@ -61,16 +61,16 @@ def reproduce(
     # Opened first, so that a mistyped path or model does not reserve the folder.
     images = runner.splits(rows[0].setup.model).test if rows else open_data(data, "train")
     settings = {"experiment": name, "scale": scale, "seed": seed, "model": model, "data": images.fingerprint()}
-    files.reserve(folder, settings, (TABLE, PLOT, RAW))
-    if experiment.measures == "nothing":
-        fitted = images if max(images.shape) <= TILE else open_data(data, "train", resize=Resize((TILE, TILE)))
-        contact_sheet(fitted[0][0], folder / PLOT, seed)
-        lines += [{"transform": each, "group": transforms.get(each).group} for each in transforms.names()]
-    else:
-        for row in rows:
-            lines.append(measure(experiment, row, runner, folder))
-        draw(experiment, lines, folder / PLOT)
-    write_table(folder / TABLE, lines)
+    with files.reserved(folder, settings, (TABLE, PLOT, RAW)):
+        if experiment.measures == "nothing":
+            fitted = images if max(images.shape) <= TILE else open_data(data, "train", resize=Resize((TILE, TILE)))
+            contact_sheet(fitted[0][0], folder / PLOT, seed)
+            lines += [{"transform": each, "group": transforms.get(each).group} for each in transforms.names()]
+        else:
+            for row in rows:
+                lines.append(measure(experiment, row, runner, folder))
+            draw(experiment, lines, folder / PLOT)
+        write_table(folder / TABLE, lines)
     return lines
 
 

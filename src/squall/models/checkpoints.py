@@ -9,12 +9,16 @@ import torch
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from torch import Tensor, nn
 
+from squall.data import Resize
 from squall.defenses.barrage import Barrage
 from squall.defenses.noise import Noisy, inject_noise
+from squall.models.attributes import attach, native_size
 from squall.nets import registry
 from squall.runtime import files
 from squall.runtime.files import CONFIG, WEIGHTS
 from squall.runtime.seeding import seeded
+
+TRAINED_ON = "trained_on.safetensors"
 
 
 class Architecture(BaseModel):
@@ -54,7 +58,7 @@ def undefended(model: nn.Module) -> nn.Module:
 
 
 def save(folder: Path, weights: Mapping[str, Tensor], architecture: Architecture, notes: Mapping[str, Any]) -> None:
-    """Write a checkpoint. `notes` join the blueprint at the top level of config.json."""
+    """Write a checkpoint. `notes` join the architecture at the top level of config.json."""
     files.write_tensors(folder / WEIGHTS, weights)
     files.write_json(folder / CONFIG, {"model": architecture.model_dump(), **notes})
 
@@ -92,4 +96,11 @@ def load(folder: str | Path, net: nn.Module | None = None) -> nn.Module:
     except RuntimeError as error:
         cause = " ".join(str(error).split())
         raise ValueError(f"{folder / WEIGHTS} is for another network; give the one trained. {cause:.300}") from None
+    trained_on = files.read_tensors(folder / TRAINED_ON)["digests"].clone() if (folder / TRAINED_ON).exists() else None
+    config = files.read_json(folder / CONFIG)
+    try:
+        resize = Resize(**config["resize"]) if config.get("resize") else native_size(architecture.shape)
+    except TypeError as error:
+        raise ValueError(f"`resize` in {folder / CONFIG} is not valid ({error}); restore the file") from None
+    attach(model, config.get("classes"), resize, trained_on)
     return model.eval()

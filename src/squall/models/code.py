@@ -14,6 +14,7 @@ from types import ModuleType
 from torch import nn
 
 from squall.data.opening import PICKLES
+from squall.models.attributes import as_classifier
 from squall.nets.pretrained import Classifier
 
 FORMS = "file.py:function, package.module:function, timm:NAME, hf:NAME, or a training run's folder"
@@ -50,9 +51,7 @@ def from_code(spec: str) -> Classifier:
         return built
     if not isinstance(built, nn.Module):
         raise ValueError(f"{spec} gave a {type(built).__name__}; it must return the model, as a torch.nn.Module")
-    names = getattr(built, "classes", None)
-    named = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    return Classifier(built, None, list(names) if names and named else None)
+    return as_classifier(built)
 
 
 def _attribute(module: ModuleType, name: str, place: str) -> object:

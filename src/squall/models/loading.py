@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from squall.data.resize import Resize
+from squall.models.attributes import as_classifier
 from squall.models.checkpoints import load
 from squall.models.code import from_code
 from squall.nets.normalize import Normalize
 from squall.nets.pretrained import Classifier, hf_classifier, timm_classifier
 from squall.runtime.calling import in_front
-from squall.runtime.files import CONFIG, read_json
 
 
 def open_model(
@@ -79,10 +79,4 @@ def _check_size(classifier: Classifier, spec: str) -> None:
 def _from_run(folder: Path) -> Classifier:
     if (folder / "preprocessor_config.json").exists():
         raise ValueError(f"{folder} holds a transformers model; give it as hf:{folder}")
-    config = read_json(folder / CONFIG)
-
-    try:
-        resize = Resize(**config["resize"]) if config.get("resize") else None
-    except TypeError as error:
-        raise ValueError(f"`resize` in {folder / CONFIG} is not valid ({error}); restore the file") from None
-    return Classifier(load(folder), resize, config.get("classes"))
+    return as_classifier(load(folder))

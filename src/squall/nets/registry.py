@@ -4,11 +4,16 @@ import re
 
 from torch import nn
 
+from squall.core.validation import at_most
 from squall.nets.pretrained import timm_classifier
 from squall.nets.resnet import ResNet
 from squall.nets.wide import WideResNet
 
 TIMM = "timm:"
+# About the weights that a network may have. WideResNet-70-16, the largest in common use, has a quarter of them.
+MOST_WEIGHTS = 10**9
+# The deepest ResNet of its paper.
+MOST_DEPTH = 1202
 
 
 def build(name: str, *, classes: int, channels: int = 3, width: int = 16) -> nn.Module:
@@ -19,7 +24,19 @@ def build(name: str, *, classes: int, channels: int = 3, width: int = 16) -> nn.
     if name.startswith(TIMM):
         return timm_classifier(name.removeprefix(TIMM), pretrained=False, classes=classes).module
     if match := re.fullmatch(r"resnet(\d+)", name):
+        check_size(int(match[1]), width)
         return ResNet(int(match[1]), classes=classes, channels=channels, width=width)
     if match := re.fullmatch(r"wrn-(\d+)-(\d+)", name):
+        check_size(int(match[1]), width * int(match[2]))
         return WideResNet(int(match[1]), int(match[2]), classes=classes, channels=channels, width=width)
     raise ValueError(f"net={name!r} is unknown; choose resnet20, wrn-28-4, wrn-34-10, timm:NAME or a run's folder")
+
+
+def check_size(depth: int, width: int) -> None:
+    """Three stages of 3 x 3 convolutions, at 1, 2 and 4 times `width`, average 63 `width` squared weights a layer."""
+    at_most(MOST_DEPTH, depth=depth)
+    if (weights := 63 * depth * width**2) > MOST_WEIGHTS:
+        raise ValueError(
+            f"a network of depth {depth} and width {width} has about {weights:.1e} weights, over the limit of "
+            f"{MOST_WEIGHTS:.0e}; choose a smaller width or depth"
+        )

@@ -1,9 +1,15 @@
 """A result in words and rows. The page and the terminal both show these."""
 
+import os
+import re
+import shlex
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from squall.core.stats import Estimate
 from squall.results.figures import Figures
+from squall.results.settings import Provenance
 
 
 class Row(NamedTuple):
@@ -97,6 +103,35 @@ def scope(result: Figures) -> str:
 
 def points(difference: Estimate) -> str:
     return f"{100 * difference.value:+.1f} points ({100 * difference.low:+.1f} to {100 * difference.high:+.1f})"
+
+
+def without_folders(about: Provenance) -> Provenance:
+    """The same with no absolute path, since a report gets sent to others."""
+    found = about.copy()
+    if "model" in about:
+        found["model"] = shortened(about["model"])
+    if "data" in about:
+        found["data"] = shortened(about["data"])
+    if "command" in about:
+        with suppress(ValueError):  # words of the user's own need not be a shell's
+            found["command"] = shlex.join(map(shortened, shlex.split(about["command"])))
+    if (names := about.get("names")) and all(map(os.path.isabs, names)):
+        top = os.path.commonpath([str(Path(name).parent) for name in names])
+        found["names"] = [Path(name).relative_to(top).as_posix() for name in names]
+    elif names:
+        found["names"] = list(map(shortened, names))
+    return found
+
+
+def shortened(word: object) -> str:
+    """An absolute path from the working folder if it lies within that, and else just its last part."""
+    scheme, rest = re.fullmatch(r"(hf:|timm:local-dir:|)(.*)", str(word), re.DOTALL).groups()  # type: ignore[union-attr]
+    if not os.path.isabs(rest):  # noqa: PTH117, as Path is slow on a million names
+        return str(word)
+    path, here = Path(rest), Path.cwd()
+    return scheme + (
+        path.relative_to(here).as_posix() if path.is_relative_to(here) and here != here.parent else f".../{path.name}"
+    )
 
 
 def class_name(result: Figures, number: int) -> str:

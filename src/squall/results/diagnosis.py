@@ -10,6 +10,8 @@ from squall.runtime.randomness import Randomness
 
 Output = Literal["logits", "probabilities", "scaled"]
 OwnGradient = Literal["usable", "zero", "non-finite", "missing"]
+# The name under which an error of the model's own backward pass is kept.
+OWN = "no repair"
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,9 @@ class Diagnosis:
         spread: The deviation of a typical image's logits.
         images: How many images were looked at.
         repeatability: How well one finite difference predicts another nearby, where that was measured.
+        shared_draws: The model is random, and all images of a call meet the same draw.
+        failed_repairs: The error that the model raised under each repair that it failed under.
+        seen: How many of the images the model was trained on, if Squall trained it.
     """
 
     randomness: Randomness
@@ -67,8 +72,11 @@ class Diagnosis:
     images: int = 0
     repeatability: float | None = None
     replayable: bool = True
+    shared_draws: bool = False
+    failed_repairs: dict[str, str] = field(default_factory=dict)
     stateful: bool = False
     train_mode: bool = False
+    seen: int | None = None
 
     @property
     def random(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +81,14 @@ class Figures:
         size = self.settings["batch_size"]
         return stats.difference(self.outcomes.hits(first), size, self.outcomes.hits(second), size)
 
-    def rate(self, hits: stats.Array) -> Estimate:
-        return stats.rate(hits, self.settings["batch_size"])
+    def rate(self, hits: stats.Array, retries: int = 1) -> Estimate:
+        """The chance that this many calls all hit."""
+        size = self.settings["batch_size"]
+        found = stats.rate(hits, size) if retries == 1 else stats.retry_rate(hits, retries, size)
+        if not (self.diagnosis.shared_draws and (hits == hits[0, 0]).all()):
+            return found
+        alike = stats.unanimous(bool(hits[0, 0]), hits.shape[1] * -(-len(hits) // size), retries)
+        return Estimate(found.value, min(found.low, alike.low), max(found.high, alike.high))
 
     @cached_property
     def clean(self) -> Estimate:
@@ -158,7 +164,10 @@ class Figures:
         """Accuracy of the most frequent answer over all draws, under "clean" and "robust"."""
         outcomes = self.outcomes
         both = {"clean": outcomes.clean, "robust": outcomes.attacked if outcomes.voted is None else outcomes.voted}
-        majority = partial(stats.plurality, labels=outcomes.labels)
+
+        def majority(votes: stats.Array, rows: slice) -> stats.Floats:
+            return stats.plurality(votes, outcomes.labels[rows])
+
         return {name: stats.over_draws(majority, votes, self.settings["batch_size"]) for name, votes in both.items()}
 
     def with_retries(self, retries: int, *, clean: bool = False) -> Estimate:
@@ -168,9 +177,7 @@ class Figures:
             raise ValueError(
                 f"retries={retries} cannot be estimated from {hits.shape[1]} draws; ask for 1 to that many"
             )
-        if retries == 1:
-            return self.rate(hits)
-        return stats.over_draws(partial(stats.survival, retries=retries), hits, self.settings["batch_size"])
+        return self.rate(hits, retries)
 
     @cached_property
     def retries(self) -> dict[str, dict[int, Estimate]]:

@@ -4,7 +4,10 @@ from typing import Any, NotRequired, TypedDict
 
 
 class Settings(TypedDict):
-    """All that decides an audit's figures. `model`, `data`, `targets`, `source` and `candidates` are digests."""
+    """All that decides an audit's figures. `model`, `data`, `targets`, `source` and `candidates` are digests.
+
+    `parts` tells apart jobs whose other settings agree; see `runtime.identity`.
+    """
 
     model: str
     data: str
@@ -19,11 +22,13 @@ class Settings(TypedDict):
     repair: bool
     png: bool
     batch_size: int
+    squall: NotRequired[str]
     protocol: NotRequired[int]
     reject: NotRequired[int | None]
     candidates: NotRequired[str | None]
     checks: NotRequired[list[str]]
     repairs: NotRequired[list[str]]
+    parts: NotRequired[dict[str, Any]]
 
 
 class Seconds(TypedDict):

@@ -3,16 +3,21 @@
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from filelock import FileLock, Timeout
 from torch import Tensor
+
+from squall.runtime.identity import differences
 
 FORMAT = 1
 SETTINGS, WEIGHTS, CONFIG = "settings.json", "model.safetensors", "config.json"
-PARTIAL = ".partial-"
+PARTIAL, LOCK = ".partial-", ".lock"
+# A refusal names at most this many of the settings that differ.
+MOST_CHANGES = 6
 
 
 @contextmanager
@@ -31,7 +36,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -68,23 +73,43 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise ValueError(f"{path} is not a whole safetensors file, and Squall loads no pickles: {error}") from None
 
 
-def reserve(folder: Path, settings: Mapping[str, Any], writes: Collection[str] = ("[!.]*",)) -> None:
-    """Reserve `folder` for a run with these settings, or check that the run in it has the same and may be resumed.
+@contextmanager
+def reserved(folder: Path, settings: Mapping[str, Any], writes: Collection[str] = ("[!.]*",)) -> Iterator[None]:
+    """Hold `folder` for a job with these settings, having checked that any work in it is the same job's.
 
     Args:
-        writes: Patterns for the files that the run may replace. A folder that holds one from elsewhere is refused.
+        writes: Patterns for the files that the job may replace. A folder that holds one from elsewhere is refused.
     """
-    wanted = json.loads(json.dumps(settings))
-    if (folder / SETTINGS).exists():
-        stored = read_json(folder / SETTINGS)
-        changes = [
-            f"{key} was {stored.get(key)} and is now {wanted.get(key)}"
-            for key in stored | wanted
-            if stored.get(key) != wanted.get(key)
-        ]
-        if changes:
-            raise ValueError(f"{folder} holds a run with other settings ({'; '.join(changes)}); choose another folder")
-    elif folder.is_file() or any(any(folder.glob(pattern)) for pattern in writes):
-        raise ValueError(f"{folder} already holds other files; choose a new or empty folder")
-    else:
-        write_json(folder / SETTINGS, wanted)
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file; choose a new or empty folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.resolve() / LOCK, is_singleton=True)  # a job may hold its folder again, to save into it
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"another command is writing to {folder}; wait for it, or choose another folder") from None
+    try:
+        check_same_job(folder, json.loads(json.dumps(settings)), writes)
+        yield
+    finally:
+        if lock.lock_counter == 1:
+            with suppress(OSError):
+                (folder / LOCK).unlink()
+        lock.release()
+
+
+def check_same_job(folder: Path, wanted: dict[str, Any], writes: Collection[str]) -> None:
+    if not (folder / SETTINGS).exists():
+        if any(any(folder.glob(pattern)) for pattern in writes):
+            raise ValueError(f"{folder} already holds other files; choose a new or empty folder")
+    elif (stored := read_json(folder / SETTINGS)) == wanted:
+        return
+    # A job that stopped before it had finished anything leaves its folder free.
+    elif any(path.name != SETTINGS for path in folder.glob("[!.]*")):
+        if changes := list(differences(stored, wanted)):
+            raise ValueError(
+                f"{folder} holds a run with other settings ({'; '.join(changes[:MOST_CHANGES])}); choose another folder"
+            )
+        if wanted.get("parts", {}).keys() <= stored.get("parts", {}).keys():
+            return
+    write_json(folder / SETTINGS, wanted)

@@ -74,6 +74,8 @@ def process_group(device: str | torch.device | None) -> Iterator[ProcessGroup]:
     """Join the launcher's processes, if there are any. A group that the caller made is used, and left standing."""
     chosen = pick_device(device)
     ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    if chosen.type == "cuda":
+        torch.cuda.init()  # so that `seeded` finds its generators
     with torch.accelerator.device_index(None if chosen.type == "cpu" else chosen.index):
         if ours:
             dist.init_process_group(dist.get_default_backend_for_device(chosen))

@@ -15,6 +15,9 @@ T = TypeVar("T")
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 _adopted: ContextVar[Sequence[Generator]] = ContextVar("adopted", default=())
+_is_seeded: ContextVar[bool] = ContextVar("is_seeded", default=False)
+# The `seeded` blocks that are open in any thread. Compiled code can read this, and not a context variable.
+open_blocks = 0
 
 
 def derive(seed: int, *stream: object) -> int:
@@ -25,9 +28,13 @@ def derive(seed: int, *stream: object) -> int:
 
 def generators() -> list[Any]:
     """Every generator that a model may draw from. The modules `random`, `np.random` and `torch.mps` act as one each."""
+    return [torch.default_generator, *device_generators(), np.random, random, *_adopted.get()]
+
+
+def device_generators() -> list[Any]:
+    """CUDA is not started for this, since a process that has started it cannot fork."""
     gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    metal = [torch.mps] if torch.mps.is_available() else []
-    return [torch.default_generator, *gpus, *metal, np.random, random, *_adopted.get()]
+    return [*gpus, *([torch.mps] if torch.mps.is_available() else [])]
 
 
 def get_state(generator: Any) -> Any:
@@ -76,14 +83,33 @@ def adopting(own: Sequence[Generator]) -> Iterator[None]:
 
 @contextmanager
 def seeded(seed: int, *stream: object) -> Iterator[None]:
-    """Seed torch, NumPy and `random` for the block, as in `seeded(seed, "attack", chunk)`, and restore them after."""
+    """Make every draw in the block follow from `seed`, those of Squall's defences too.
+
+    It seeds torch, NumPy and `random`, and restores them afterwards. Defences that other threads call meanwhile stay
+    unpredictable. A GPU must be in use before the block, as it is once a model has been moved there.
+
+    Args:
+        stream: Further words that pick one of the seed's unrelated streams, as in `seeded(seed, "attack", 3)`.
+    """
+    global open_blocks
     number = derive(seed, *stream)
-    if torch.cuda.is_available():
-        torch.cuda.init()
     with preserved():
-        for place, generator in enumerate(generators()):
+        for place, generator in enumerate([np.random, random, *_adopted.get()], start=1):
             reseed(generator, number + place)
-        yield
+        torch.default_generator.manual_seed(number)
+        # All GPUs get one seed, so that a model draws alike on each.
+        for generator in device_generators():
+            reseed(generator, number)
+        token, open_blocks = _is_seeded.set(True), open_blocks + 1
+        try:
+            yield
+        finally:
+            _is_seeded.reset(token)
+            open_blocks -= 1
+
+
+def is_seeded() -> bool:
+    return _is_seeded.get()
 
 
 def replaying(seed: int, function: Callable[P, T]) -> Callable[P, T]:

@@ -40,7 +40,7 @@ class TrainingData(ABC):
         return None
 
     def fingerprint(self) -> str:
-        """A digest of the labels and of images from all over the data."""
+        """The digest by which release 0.1.0 knew a run's data. Only the folders that it wrote are checked by it."""
         digest = hashlib.sha256(str(self.count).encode() if self.labels is None else self.labels.numpy().tobytes())
         with seeded(0, "fingerprint"):  # a data set may augment at random
             for pair in self.read(torch.arange(0, self.count, -(-self.count // 64)), 8):

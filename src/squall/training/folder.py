@@ -1,7 +1,7 @@
 """A run's folder. The state is written first and the other files follow from it, so a kill may come at any moment."""
 
-import hashlib
 import json
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,11 @@ from squall.core.version import VERSION
 from squall.models import checkpoints
 from squall.runtime import files
 from squall.runtime.fast import Plan
+from squall.training.identity import run_settings
 from squall.training.job import Job
+from squall.training.state import METRICS, STATE, read_history
 from squall.training.trainer import Trainer
 
-STATE = "state.safetensors"
-METRICS = "metrics.jsonl"
 CURVES = "curves.html"
 
 
@@ -28,27 +28,25 @@ def stored_plan(path: Path, device: torch.device) -> Plan | None:
     return Plan(**config["plan"]) if config["device"] == device.type else None
 
 
-def read_history(path: Path) -> list[dict[str, Any]]:
-    """The metrics of each epoch that the run in `path` has finished. They are written after its checkpoint."""
-    return list(map(json.loads, (path / METRICS).read_bytes().splitlines())) if (path / METRICS).exists() else []
-
-
 class Folder:
-    """Claims `path` for the trainer's run, and restores what it has finished. Only the leading process writes."""
+    """Holds `path` for the trainer's run, and restores what it has finished. Only the main process writes."""
 
-    def __init__(self, path: Path, job: Job, trainer: Trainer, limit: int | None) -> None:
+    def __init__(self, path: Path, job: Job, trainer: Trainer, limit: int | None, stack: ExitStack) -> None:
         self.path, self.job, self.trainer = path, job, trainer
         self.group, self.state = trainer.group, trainer.state
-        # Weights are left out: a script that is run again builds its network with other random ones.
-        layout = [(name, tuple(value.shape)) for name, value in job.model.state_dict().items()]
-        network = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
         if self.group.is_main:
-            run = {"seed": trainer.seed, "limit": limit, "data": job.dataset.fingerprint(), "network": network}
-            files.reserve(path, trainer.recipe.model_dump() | run)
+            stack.enter_context(files.reserved(path, run_settings(path, job, trainer, limit)))
         self.group.wait()
         if (path / STATE).exists():
             self.state.read(path / STATE)
             self.publish()
+        elif (path / files.WEIGHTS).exists():
+            self.state.history, self.state.chosen = read_history(path), files.read_tensors(path / files.WEIGHTS)
+            if not trainer.is_finished():
+                raise ValueError(
+                    f"{path} holds a model from part of this run, and the {STATE} that resuming needs is gone; "
+                    "restore that file, or choose another folder"
+                )
         done = len(self.state.history)
         if self.group.sum(torch.tensor(done, device=self.group.device)) != done * self.group.size:
             raise ValueError(f"the processes see different runs in {path}; use a folder that all machines share")
@@ -60,6 +58,7 @@ class Folder:
 
     def publish(self) -> None:
         if self.group.is_main:
+            files.write_tensors(self.path / checkpoints.TRAINED_ON, {"digests": self.trainer.data.trained_on})
             checkpoints.save(self.path, self.state.chosen, self.job.architecture, self.notes())
             files.write_text(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in self.state.history))
 
@@ -73,7 +72,7 @@ class Folder:
         trainer = self.trainer
         return self.job.notes | {
             "epoch": max(row["epoch"] for row in self.state.history if row["chosen"]),
-            "recipe": trainer.recipe.model_dump(),
+            "recipe": trainer.recipe.model_dump() | {"net": self.job.net},
             "seed": trainer.seed,
             "images": {"training": len(trainer.training), "validation": len(trainer.validation)},
             "plan": asdict(trainer.learner.plan),

@@ -12,22 +12,30 @@ from squall.core.validation import check_classes
 from squall.data import Resize
 from squall.defenses.barrage import barrages_in
 from squall.models import checkpoints, open_model
+from squall.models.attributes import as_classifier, check_class_order, native_size
 from squall.models.checkpoints import Architecture
 from squall.nets import registry
 from squall.nets.pretrained import Classifier, timm_classifier
 from squall.runtime import files
 from squall.training.datasets import TrainingData, open_training_data
 from squall.training.recipe import Recipe
+from squall.training.start import Start
 
 
 @dataclass(frozen=True)
 class Job:
-    """`model` is Squall's own copy, defended, in float32 on the CPU. `notes` go into its config.json."""
+    """`model` is Squall's own copy, defended, in float32 on the CPU. `notes` go into its config.json.
+
+    `net` names the network, and `start` describes it if it came with weights.
+    """
 
     model: nn.Module
     architecture: Architecture
     dataset: TrainingData
     notes: dict[str, Any]
+    net: str
+    resize: Resize | None
+    start: Start | None
 
 
 def prepare(model: nn.Module | None, data: Any, recipe: Recipe) -> Job:
@@ -43,6 +51,7 @@ def prepare(model: nn.Module | None, data: Any, recipe: Recipe) -> Job:
     example = next(dataset.read(torch.arange(1), 1))[0].cpu().float()
     channels, sides = example.shape[1], (example.shape[2], example.shape[3])
 
+    start = None if given is None else Start.of(given.module)
     if given is None:
         net = registry.build(recipe.net, classes=dataset.class_count(), channels=channels, width=width)
     else:
@@ -50,6 +59,8 @@ def prepare(model: nn.Module | None, data: Any, recipe: Recipe) -> Job:
         if new_head:
             net[1].reset_classifier(dataset.class_count())  # type: ignore[index]
     outputs = count_outputs(net, example)
+    if labelled and known_classes:
+        check_class_order(net, data, outputs)
     if labelled and dataset.labels is not None:
         check_classes(dataset.labels, outputs)
 
@@ -63,11 +74,20 @@ def prepare(model: nn.Module | None, data: Any, recipe: Recipe) -> Job:
     )
     classes = known_classes or (dataset.classes if labelled else None)
     resize = dataset.resize or resize
+    words = recipe.net if model is None else f"a module of your own ({type(model).__name__})"
     notes = {
         "classes": classes if classes and len(classes) == outputs else None,
         "resize": asdict(resize) if resize else None,
     }
-    return Job(architecture.defend(net, example), architecture, dataset, notes)
+    return Job(
+        architecture.defend(net, example),
+        architecture,
+        dataset,
+        notes,
+        words,
+        resize or native_size(architecture.shape),
+        start,
+    )
 
 
 def starting_point(model: nn.Module | None, recipe: Recipe) -> tuple[str | None, int, Classifier | None]:
@@ -77,7 +97,7 @@ def starting_point(model: nn.Module | None, recipe: Recipe) -> tuple[str | None,
             raise ValueError(f"model must be an nn.Module, or None for the recipe's net, not {model!r:.60}")
         if recipe.barrage and barrages_in(model):
             raise ValueError("the model has a barrage and the recipe adds another; pass the plain network")
-        return None, recipe.width, Classifier(copy.deepcopy(model).to("cpu", torch.float32))
+        return None, recipe.width, as_classifier(copy.deepcopy(model).to("cpu", torch.float32))
     if recipe.net.startswith(registry.TIMM):
         name = recipe.net.removeprefix(registry.TIMM)
         return recipe.net, recipe.width, timm_classifier(name, pretrained=recipe.pretrained)

@@ -4,6 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ import torch
 from torch import nn
 
 from squall.core.validation import at_least
+from squall.models.attributes import attach
 from squall.runtime.processes import process_group
 from squall.runtime.seeding import seeded
 from squall.training.folder import Folder, stored_plan
 from squall.training.job import prepare
 from squall.training.recipe import Recipe, read_recipe
-from squall.training.trainer import Trainer
+from squall.training.trainer import Trainer, collapse
 
 # Among fewer held-out images than this, the best epoch is mostly the luckiest.
 ENOUGH_TO_CHOOSE = 100
@@ -65,14 +67,15 @@ def train(
     if limit is not None:
         at_least(2, limit=limit)
     # `inference_mode(False)` also switches gradients back on.
-    with process_group(device) as group, torch.inference_mode(False), seeded(seed, "start"):
+    with process_group(device) as group, torch.inference_mode(False), seeded(seed, "start"), ExitStack() as stack:
         job = prepare(model, data, recipe)
         path = None if out is None else Path(out).expanduser()
         trainer = Trainer(job, recipe, group, seed, limit, stored_plan(path, group.device) if path else None)
-        folder = Folder(path, job, trainer, limit) if path else None
+        folder = Folder(path, job, trainer, limit, stack) if path else None
         run(trainer, folder, progress if progress and group.is_main else lambda _: None)
         group.wait()
     job.model.load_state_dict(trainer.state.chosen)
+    attach(job.model, job.notes["classes"], job.resize, trainer.data.trained_on)
     return job.model.to("cpu" if model is None else next(model.parameters(), torch.empty(0)).device).eval()
 
 
@@ -85,12 +88,13 @@ def run(trainer: Trainer, folder: Folder | None, report: Callable[[Progress], No
 
     on_step(0)
     drawn = time.monotonic()
-    while len(history) < recipe.epochs and not collapse(history, recipe.guard):
+    while not trainer.is_finished():
         epoch, start = len(history), time.monotonic()
         loss = trainer.fit(epoch, on_step)
         if loss == math.inf:
             kept = f" {folder.path} keeps the last good checkpoint." if folder and history else ""
-            stopped = f"The loss diverged in epoch {epoch + 1}.{kept} Set lr below {recipe.lr:g}, or set clip."
+            stopped = f"The loss diverged in epoch {epoch + 1}.{kept} Set lr below {recipe.lr:g}, or set clip"
+            stopped += ", and train into another folder." if kept else "."
             if folder:
                 folder.draw(stopped)
             raise Diverged(stopped)
@@ -118,13 +122,3 @@ def is_best(trainer: Trainer) -> bool:
     if recipe.select == "last" or len(trainer.validation) < ENOUGH_TO_CHOOSE:
         return True
     return history[-1][recipe.select] >= max(row[recipe.select] for row in history)
-
-
-def collapse(history: list[dict[str, Any]], guard: float) -> str:
-    """What to tell the user if the newest epoch shows catastrophic overfitting, or else nothing."""
-    if not guard or len(history) < 2 or history[-2]["guard"] - history[-1]["guard"] <= guard:
-        return ""
-    return (
-        f"Accuracy under PGD fell from {history[-2]['guard']:.0%} to {history[-1]['guard']:.0%} in epoch"
-        f" {len(history)}, a sign of catastrophic overfitting. Training stopped, and an earlier epoch is kept."
-    )

@@ -3,25 +3,23 @@
 import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from squall.core.numbers import fraction
+
 FOLDER = Path(__file__).parent / "recipes"
 SHORT = "-short"
 
 
-def fraction(value: Any) -> Any:
+def as_number(value: Any) -> Any:
     """TOML has no fractions, so "8/255" comes as text."""
-    try:
-        return float(Fraction(value.replace(" ", ""))) if isinstance(value, str) else value
-    except (ValueError, ZeroDivisionError):
-        raise ValueError('it should be a number, or a fraction such as "8/255"') from None
+    return float(fraction(value)) if isinstance(value, str) else value
 
 
-Amount = Annotated[float, BeforeValidator(fraction), Field(ge=0, strict=True)]
+Amount = Annotated[float, BeforeValidator(as_number), Field(ge=0, strict=True)]
 Positive = Annotated[Amount, Field(gt=0)]
 Share = Annotated[Amount, Field(lt=1)]
 Whole = Annotated[int, Field(ge=0, strict=True)]

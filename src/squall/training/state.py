@@ -13,7 +13,13 @@ from torch.optim import Optimizer
 
 from squall.runtime import files
 
+STATE, METRICS = "state.safetensors", "metrics.jsonl"
 NOTES = "notes"
+
+
+def read_history(path: Path) -> list[dict[str, Any]]:
+    """The metrics of each epoch that the run in `path` has finished. They are written after its checkpoint."""
+    return list(map(json.loads, (path / METRICS).read_bytes().splitlines())) if (path / METRICS).exists() else []
 
 
 @dataclass

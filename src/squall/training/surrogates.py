@@ -13,6 +13,8 @@ from squall.core import validation
 from squall.defenses.barrage import Barrage
 from squall.nets.surrogate import Surrogate, Surrogates
 from squall.runtime import files, seeding
+from squall.runtime.identity import describe, digest, image_digests, raw
+from squall.training.datasets import BLOCK
 from squall.transforms import Transform
 from squall.transforms.ops import upload
 
@@ -55,24 +57,36 @@ def train_surrogates(
         raise ValueError(f"transforms all need colour, but images have shape {tuple(shape)}; choose others")
 
     folder = Path(out)
+    torch.empty(0, device=device)  # starts a GPU, so that `seeded` finds its generator
     settings = {"images": len(images), "shape": shape, "steps": steps, "batch_size": batch_size, "lr": lr, "seed": seed}
-    files.reserve(folder, settings | {"transforms": [transform.name for transform in chosen]})
-    surrogates, errors = Surrogates(shape[0], {}), {}
-    if (folder / files.CONFIG).exists():
-        surrogates, errors = Surrogates.load(folder), files.read_json(folder / files.CONFIG)["training"]["errors"]
+    parts = {"data": data_digest(images), "transforms": {each.name: digest(describe(each)) for each in chosen}}
+    with files.reserved(folder, settings | {"transforms": [each.name for each in chosen], "parts": parts}):
+        surrogates, errors = Surrogates(shape[0], {}), {}
+        if (folder / files.CONFIG).exists():
+            surrogates, errors = Surrogates.load(folder), files.read_json(folder / files.CONFIG)["training"]["errors"]
 
-    def sample() -> Tensor:
-        return _read(images, torch.randint(len(images), (batch_size,)).tolist()).to(device)
+        def sample() -> Tensor:
+            return _read(images, torch.randint(len(images), (batch_size,)).tolist()).to(device)
 
-    for transform in chosen:
-        if transform.name not in errors:
-            with seeding.seeded(seed, "surrogate", transform.name), torch.inference_mode(False), torch.enable_grad():
-                net = _fit(transform, sample, steps, lr)
-                surrogates.nets[transform.name], errors[transform.name] = net, _measure(net, transform, sample)
-            surrogates.save(folder, settings | {"errors": errors})
-        if progress:
-            progress(transform.name, errors[transform.name])
+        for transform in chosen:
+            if transform.name not in errors:
+                with (
+                    seeding.seeded(seed, "surrogate", transform.name),
+                    torch.inference_mode(False),
+                    torch.enable_grad(),
+                ):
+                    net = _fit(transform, sample, steps, lr)
+                    surrogates.nets[transform.name], errors[transform.name] = net, _measure(net, transform, sample)
+                surrogates.save(folder, settings | {"errors": errors})
+            if progress:
+                progress(transform.name, errors[transform.name])
     return errors
+
+
+def data_digest(images: Any) -> str:
+    with seeding.seeded(0, "identity"):  # a data set may augment at random
+        blocks = torch.arange(len(images)).split(BLOCK)
+        return digest(raw(torch.cat([image_digests(_read(images, block.tolist())) for block in blocks])))
 
 
 def _read(images: Any, indices: list[int]) -> Tensor:

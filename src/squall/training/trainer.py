@@ -17,7 +17,7 @@ from squall.runtime.processes import ProcessGroup
 from squall.runtime.seeding import seeded
 from squall.training.job import Job
 from squall.training.learner import Learner, choose_plan
-from squall.training.loader import Loader, augment, split
+from squall.training.loader import DataDigests, Loader, augment, split
 from squall.training.objectives import OBJECTIVES
 from squall.training.optimizers import learning_rate, make_optimizer
 from squall.training.recipe import Recipe
@@ -54,6 +54,8 @@ class Trainer:
             Loader(job.dataset, rows, job.architecture.outputs, group.device) for rows in parts
         )
 
+        self.data = DataDigests.of(self.training, self.validation, self.size)
+
         first = next(self.training.batches(torch.arange(self.size), self.size)).images
         passes = 1 if recipe.objective in ("clean", "adapt") else 1 + recipe.steps * recipe.draws
         pixels = recipe.epochs * self.steps * passes * first[:, 0].numel()
@@ -64,6 +66,9 @@ class Trainer:
         self.objective.to(group.device)
         self.state = State(self.model, self.objective, [self.optimizer, *self.objective.optimizers])
         group.broadcast([*self.model.state_dict().values(), *self.objective.state_dict().values()])
+
+    def is_finished(self) -> bool:
+        return len(self.state.history) >= self.recipe.epochs or bool(collapse(self.state.history, self.recipe.guard))
 
     def fit(self, epoch: int, on_step: Callable[[int], None]) -> float:
         """Train for an epoch, counted from 0, and return its mean loss; or infinity, as soon as it has diverged."""
@@ -130,3 +135,13 @@ class Trainer:
                 right += torch.stack([(model(images).argmax(1) == labels).sum() for images in versions])
         totals = self.group.sum(right).tolist()
         return {name: total / count for name, total in zip(("clean", "attacked"), totals, strict=False)}
+
+
+def collapse(history: list[dict[str, Any]], guard: float) -> str:
+    """What to tell the user if the newest epoch shows catastrophic overfitting, or else nothing."""
+    if not guard or len(history) < 2 or history[-2]["guard"] - history[-1]["guard"] <= guard:
+        return ""
+    return (
+        f"Accuracy under PGD fell from {history[-2]['guard']:.0%} to {history[-1]['guard']:.0%} in epoch"
+        f" {len(history)}, a sign of catastrophic overfitting. Training stopped, and an earlier epoch is kept."
+    )

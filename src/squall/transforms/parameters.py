@@ -1,6 +1,6 @@
 """The distributions that a transform's parameters are drawn from.
 
-Every draw comes from torch's global CPU generator, and is a CPU tensor with one row an image.
+Every draw is a CPU tensor with one row an image. It comes from the barrage's secret generator, or else from torch's.
 """
 
 from abc import ABC, abstractmethod
@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from squall.runtime.entropy import current_generator
+
 Size = tuple[int, int]
 Bound = float | Sequence[float]
 
@@ -20,8 +22,8 @@ PAPER_SIDE = 224
 
 
 def random(*shape: int) -> np.ndarray:
-    """Uniform numbers in [0, 1) from torch's generator; as an array, where small sums cost less than on tensors."""
-    return torch.rand(shape, dtype=torch.float64, device="cpu").numpy()
+    """Uniform numbers in [0, 1) for a parameter; as an array, where small sums cost less than on tensors."""
+    return torch.rand(shape, dtype=torch.float64, device="cpu", generator=current_generator()).numpy()
 
 
 class Parameter(ABC):
@@ -158,7 +160,10 @@ class Field(Uniform):
     def draw(self, n: int, size: Size) -> Tensor:
         low, high = self.ends(size)
         # NumPy fills large arrays several times as fast as torch does; its seed comes from torch's generator.
-        count, source = n * size[0] * size[1], np.random.SFC64(int(torch.randint(2**62, (), device="cpu")))
+        count, source = (
+            n * size[0] * size[1],
+            np.random.SFC64(int(torch.randint(2**62, (), device="cpu", generator=current_generator()))),
+        )
         bits = torch.from_numpy(source.random_raw((count + 1) // 2).view(np.int32)[:count].reshape(n, *size))
         return bits.to(self.dtype).mul_(float(high - low) / 2**32).add_(float(high + low) / 2)
 
@@ -173,7 +178,7 @@ class Seed(Parameter):
     dtype = torch.int64
 
     def draw(self, n: int, size: Size) -> Tensor:
-        return torch.randint(2**62, (n,), device="cpu")
+        return torch.randint(2**62, (n,), device="cpu", generator=current_generator())
 
     def features(self, values: Tensor, size: Size) -> Tensor:
         return values.new_empty(len(values), 0, dtype=torch.float32)

@@ -23,8 +23,9 @@ class Comparison:
         from squall.reports.comparison import write_comparison  # Matplotlib is slow to import
 
         folder = Path(folder).expanduser()
-        files.reserve(folder, {"compared": sorted(self.results)}, ("report.html", "table.csv"))
-        write_comparison(self.results, self.differences, folder)
+        parts = {name: result.settings for name, result in self.results.items()}
+        with files.reserved(folder, {"compared": sorted(self.results), "parts": parts}, ("report.html", "table.csv")):
+            write_comparison(self.results, self.differences, folder)
 
 
 def gap(first: Result, second: Result, part: str) -> stats.Estimate:

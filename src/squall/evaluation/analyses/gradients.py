@@ -43,8 +43,10 @@ class GradientStatistics:
         from squall.reports.sweeps import write_gradients  # Matplotlib is slow to import
 
         folder = Path(folder).expanduser()
-        files.reserve(folder, {"gradients": self.summary()["norm"]["mean"]}, ("table.csv", "by_step.csv", "*s.png"))
-        write_gradients(self.summary(), self.norms, self.cosines, folder)
+        with files.reserved(
+            folder, {"gradients": self.summary()["norm"]["mean"]}, ("table.csv", "by_step.csv", "*s.png")
+        ):
+            write_gradients(self.summary(), self.norms, self.cosines, folder)
 
 
 def gradient_statistics(

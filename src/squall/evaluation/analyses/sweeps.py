@@ -1,7 +1,7 @@
 """Audits that differ in one setting."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,12 +33,17 @@ class Sweep:
         from squall.reports.sweeps import write_sweep  # Matplotlib is slow to import
 
         folder = Path(folder).expanduser()
-        reserve(folder, self.over)
-        write_sweep(self.over, self.results, folder)
+        parts = {f"{self.over} {value:g}": result.settings for value, result in self.results.items()}
+        with reserved(folder, self.over, list(self.results), parts):
+            write_sweep(self.over, self.results, folder)
 
 
-def reserve(folder: Path, over: str) -> None:
-    files.reserve(folder, {"sweep": over}, ("table.csv", "plot.png"))
+def reserved(
+    folder: Path, over: str, values: Sequence[float], parts: Mapping[str, Any]
+) -> AbstractContextManager[None]:
+    return files.reserved(
+        folder, {"sweep": over, "values": sorted(map(float, values)), "parts": parts}, ("table.csv", "plot.png")
+    )
 
 
 def sweep(
@@ -70,20 +75,21 @@ def sweep(
         at_least(0 if over == "k" else 1, **{over: value})
     threats = {value: replace(threat, eps=value) if over == "eps" else threat for value in values}
     folder = None if out is None else Path(out).expanduser()
-    if folder is not None:
-        reserve(folder, over)
+    writes = folder is not None and getattr(options.get("group"), "is_main", True)
 
-    results = {}
-    for value in sorted(threats):
-        change: dict[str, Any] = {over: value} if over in ("steps", "draws") else {}
-        with varied(model, over, value) as defended:
-            results[value] = audit(
-                defended, images, labels, threat=threats[value], attack=replace(attack, **change) if attack else (),
-                out=folder and folder / f"{over}-{value:.6g}", **options,
-            )  # fmt: skip
-    found = Sweep(over, results)
-    if folder is not None:
-        found.save(folder)
+    # Until the audits are done, their own folders say whose they are.
+    with reserved(folder, over, list(threats), {}) if folder and writes else nullcontext():
+        results = {}
+        for value in sorted(threats):
+            change: dict[str, Any] = {over: value} if over in ("steps", "draws") else {}
+            with varied(model, over, value) as defended:
+                results[value] = audit(
+                    defended, images, labels, threat=threats[value], attack=replace(attack, **change) if attack else (),
+                    out=folder and folder / f"{over}-{value:.6g}", **options,
+                )  # fmt: skip
+        found = Sweep(over, results)
+        if folder and writes:
+            found.save(folder)
     return found
 
 

@@ -20,6 +20,7 @@ from squall.evaluation.checks.state import Stateless
 from squall.evaluation.checks.substitutes import Substitutes
 from squall.evaluation.checks.transfer import SourceTransfer
 from squall.evaluation.checks.unbounded import Unbounded
+from squall.evaluation.checks.unseen_images import UnseenImages
 
 __all__ = ["CHECKS", "Audit", "Check", "Evidence", "NotRun", "Verdict", "register"]
 
@@ -49,5 +50,6 @@ for built_in in (
     FiniteLogits(),
     BatchIndependence(),
     Stateless(),
+    UnseenImages(),
 ):
     register(built_in)

@@ -1,6 +1,7 @@
 """What a check is. Each one is a file that holds its measurement, its threshold and its words."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
@@ -56,6 +57,15 @@ class Audit:
     threat: Threat
     outcomes: Outcomes
     resisted: float
+
+    @property
+    def repair_errors(self) -> str:
+        """A sentence on the repairs that raised an error, which is not the same as finding no gradient."""
+        causes = defaultdict(list)
+        for name, error in self.setup.diagnosis.failed_repairs.items():
+            causes[error].append(name)
+        listed = "; ".join(f"under {', '.join(names)} ({error})" for error, names in causes.items())
+        return f" The model or the repair raised an error {listed}." if causes else ""
 
     @property
     def advice(self) -> str:

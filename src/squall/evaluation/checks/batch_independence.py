@@ -29,10 +29,8 @@ def depends_on_batch(task: Task) -> bool:
     return bool(shift.mean(0).square().mean() > BEYOND_CHANCE * chance + ROUNDING * answers[0].var(2).mean())
 
 
-def depends_on_row(task: Task) -> bool:
-    """Whether two copies of an image get different answers from a model that is not random."""
-    if task.random:
-        return False
+def differs_by_row(task: Task) -> bool:
+    """Whether two copies of an image in one batch get different answers."""
     first, second = task.answers(task.images[:1].repeat(2, 1, 1, 1), 1)[0]
     return bool((first - second).square().mean() > ROUNDING**2 * first.var())
 

@@ -141,5 +141,5 @@ class FiniteDifferences(Check[Evidence]):
             found += f", and those have one of {diagnosis.repeatability:.2f} with others taken nearby"
         if main.verified:
             return Verdict("passed", f"{found}.", images=diagnosis.images)
-        words = f"{found}. So it is not the model's true slope. {OWN_ATTACK}."
+        words = f"{found}. So it is not the model's true slope. {OWN_ATTACK}.{audit.repair_errors}"
         return Verdict("failed", words, "inexact_gradient", diagnosis.images)

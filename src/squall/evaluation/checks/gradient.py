@@ -30,7 +30,8 @@ class HasGradient(Check[Movement]):
             return Verdict(
                 "failed",
                 f"The model's gradient is {STATES[diagnosis.gradient]} and no repair gave one, so only black-box "
-                f"attacks could work, which are weaker. {OWN_ATTACK}, or give a similar model to transfer from.",
+                f"attacks could work, which are weaker. {OWN_ATTACK}, or give a similar model to transfer from."
+                + audit.repair_errors,
                 "no_gradient",
             )
         if diagnosis.gradients[0].own and diagnosis.gradient == "non-finite":
