@@ -10,13 +10,24 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor
 
 from squall.core.validation import as_images
-from squall.data.resize import Resize
+from squall.data.resize import MOST_PIXELS, Resize
 
-MOST_PIXELS = 100_000_000
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# What Pillow raises for a file, or a block of EXIF, that is not as its format says.
+MALFORMED = (OSError, SyntaxError, ValueError, TypeError, IndexError, EOFError, struct.error)
+JPEG_START, EXIF_START = b"\xff\xd8\xff", b"Exif\0\0"
 _FILTERS = threading.Lock()
 
 Stored = Path | bytes | np.ndarray
@@ -35,6 +46,11 @@ def decode(stored: Stored, name: str, resize: Resize | None, channels: int | Non
             return pixels_of(image, resize, channels)
     if resize is None or (resize.size == stored.shape[1:] and resize.crop == 1 and channels == len(stored)):
         return stored
+    with _naming(name):
+        return _resized(stored, resize, channels)
+
+
+def _resized(stored: np.ndarray, resize: Resize, channels: int | None) -> np.ndarray:
     planes = [Image.fromarray(plane) for plane in stored]
     if stored.dtype == np.uint8:
         return pixels_of(Image.merge({1: "L", 3: "RGB"}[len(planes)], planes), resize, channels)
@@ -50,10 +66,11 @@ def decode(stored: Stored, name: str, resize: Resize | None, channels: int | Non
 def pixels_of(image: Image.Image, resize: Resize | None = None, channels: int | None = None) -> np.ndarray:
     """uint8 `(C, H, W)` pixels of a Pillow image."""
     mode = "L" if (channels or _channels(image)) == 1 else "RGB"
-    if image.getexif():
-        image = ImageOps.exif_transpose(image)
+    turn = _turn(image)
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
+    if turn is not None:
+        image = image.transpose(turn)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode != mode:
@@ -74,28 +91,70 @@ def _channels(image: Image.Image) -> int:
     return 1 if image.mode.startswith(("1", "L", "I", "F")) and image.mode != "LAB" else 3
 
 
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """What sets the image upright. Pillow's `exif_transpose` also rewrites the other tags, and fails on a bad one."""
+    image.load()  # This turns a TIFF, and takes its tag away.
+    try:
+        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except MALFORMED:
+        return None
+
+
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     # Pillow's own conversion clips at 255, which turns a 16-bit image white.
-    shares = as_images(np.asarray(image)[None, None] / (1 if image.mode == "F" else 65535))
-    return Image.fromarray((shares[0, 0] * 255).round().byte().numpy())
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if image.mode == "F":
+        white = 1
+    elif (bits := tags.get(ExifTags.Base.BitsPerSample, [16 if image.format or image.mode != "I" else 32])[0]) < 32:
+        white = 2**bits - 1
+    else:  # No camera has 32 bits. Such a file is an array of 8-bit or 16-bit levels, saved in a wider type.
+        white = 255 if values.max() <= 255 else 65535
+    if image.mode != "F" and not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {white}")
+    shares = as_images(values[None, None] / white)[0, 0]
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # 0 is white, which Pillow heeds only up to 8 bits.
+        shares = 1 - shares
+    return Image.fromarray((shares * 255).round().byte().numpy())
 
 
 @contextmanager
 def _opened(stored: Path | bytes, name: str) -> Iterator[Image.Image]:
-    """Open an image. Whatever goes wrong with it, here or in the block, becomes an error that names it."""
-    try:
+    with _naming(name):
         # Pillow warns a little below the limit that is enforced here. Warning filters are shared by all threads.
         with _FILTERS, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(stored) if isinstance(stored, bytes) else stored)
+            image = _open(stored)
         with image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             yield image
+
+
+def _open(stored: Path | bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(stored) if isinstance(stored, bytes) else stored)
+    except Image.UnidentifiedImageError:
+        content = stored if isinstance(stored, bytes) else stored.read_bytes()
+        if not content.startswith(JPEG_START) or EXIF_START not in content:
+            raise
+    # Pillow looks for a JPEG's resolution in its EXIF, and gives up on the whole file if that tag is cut short.
+    # So it opens the file with the block renamed, and gets the block afterwards for the orientation.
+    renamed = EXIF_START.lower()
+    image = Image.open(io.BytesIO(content.replace(EXIF_START, renamed, 1)))
+    blocks = (block for _, block in getattr(image, "applist", ()) if block.startswith(renamed))
+    image.info["exif"] = next(blocks, b"").removeprefix(renamed)
+    return image
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Whatever goes wrong with an image in the block becomes an error that names it."""
+    try:
+        yield
     except Image.DecompressionBombError:
         limit = f"{MOST_PIXELS // 10**6} megapixels"
         raise ValueError(f"the image {name} is over the limit of {limit}; shrink it or leave it out") from None
     except FileNotFoundError:
         raise ValueError(f"the image {name} does not exist; restore it or correct its path") from None
-    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
+    except MALFORMED as error:
         cause = "it is in no format that Pillow knows" if isinstance(error, Image.UnidentifiedImageError) else error
         raise ValueError(f"the image {name} cannot be read ({cause}); replace it or leave it out") from None

@@ -8,6 +8,9 @@ from PIL import Image
 from squall.core.validation import at_least, one_of
 
 INTERPOLATIONS = [method.name.lower() for method in Image.Resampling]
+MOST_PIXELS = 100_000_000
+LONGEST_SIDE = 4096  # One such image takes 200 MB as floats, and an attack holds dozens of copies.
+MOST_ELONGATION = 1000  # All of an image is scaled, though the crop keeps only this small a share of it.
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Resize:
     `Resize(**dataclasses.asdict(resize))` gives it back, also by way of JSON.
 
     Attributes:
-        size: The height and width of the result.
+        size: The height and width of the result, each at most 4,096.
         crop: The share of the scaled image's side that is kept, in (0, 1].
         interpolation: The name of a Pillow filter, such as "bilinear" or "bicubic".
         channels: 1 for grey, 3 for RGB, or None to keep what the data has.
@@ -37,6 +40,10 @@ class Resize:
             raise ValueError(f"size={self.size!r} must be a height and a width, such as (224, 224)")
         at_least(1, height=self.size[0], width=self.size[1])
         object.__setattr__(self, "size", tuple(map(int, self.size)))
+        if max(self.size) > LONGEST_SIDE:
+            raise ValueError(
+                f"size={self.size} is over the limit of {LONGEST_SIDE:,} pixels a side; give a smaller one"
+            )
         if not 0 < self.crop <= 1:
             raise ValueError(f"crop={self.crop!r} must be a share above 0 and at most 1, such as 0.875")
         one_of(INTERPOLATIONS, interpolation=self.interpolation)
@@ -56,6 +63,11 @@ class Resize:
     def apply(self, image: Image.Image) -> Image.Image:
         """`image` at `size`, in the mode that it came in."""
         height, width = self.scaled(image.height, image.width)
+        shape = f"{image.height:,} x {image.width:,} pixels"
+        if not self.squash and max(image.size) > MOST_ELONGATION * min(image.size):
+            raise ValueError(f"{shape} is over the resize's limit of {MOST_ELONGATION:,} to 1")
+        if height * width > MOST_PIXELS:
+            raise ValueError(f"resizing {shape} would pass the limit of {MOST_PIXELS // 10**6} megapixels")
         whole = math.floor if self.round_down else round
         top, left = whole((height - self.size[0]) / 2), whole((width - self.size[1]) / 2)
         image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
