@@ -36,6 +36,12 @@ def write_folders(root, images, labels):
     return root
 
 
+def write_tree(root, *paths):
+    for path in paths:
+        put(root / path, png(noise(1)[0]))
+    return root
+
+
 def write_csv(root, images, labels):
     files = [put(root / "img" / f"{number}.png", png(pixels)).name for number, pixels in enumerate(images)]
     with (root / "labels.csv").open("w", newline="", encoding="utf-8") as sheet:
@@ -43,8 +49,8 @@ def write_csv(root, images, labels):
     return root / "labels.csv"
 
 
-def write_parquet(path, images, labels, classes=None, label="label", group=3):
-    table = pa.table({"img": [{"bytes": png(pixels), "path": ""} for pixels in images], label: list(labels)})
+def write_parquet(path, images, labels, classes=None, label="label", group=3, **more):
+    table = pa.table({"img": [{"bytes": png(pixels), "path": ""} for pixels in images], label: list(labels), **more})
     if classes:
         features = {"img": {"_type": "Image"}, label: {"names": classes, "_type": "ClassLabel"}}
         table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})

@@ -146,11 +146,9 @@ class TestParquet:
         return tmp_path / "set"
 
     @pytest.mark.parametrize("prefix", ["", "hf:"])
-    def test_shards_join_and_withheld_labels_are_passed_over(self, repository, prefix, monkeypatch, tmp_path):
+    def test_shards_join_and_withheld_labels_are_passed_over(self, repository, prefix, request):
         if prefix:
-            datasets = pytest.importorskip("datasets")
-            monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-            monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+            request.getfixturevalue("hub_cache")
         train, test = (open_data(f"{prefix}{repository}", split) for split in ("train", "test"))
         assert (train.classes, train.labels.tolist()) == (["dog", "cat"], [0, 1, 1, 0, 1, 1, 1])
         assert np.array_equal(train.read([6, 0, 4]), noise(9)[[6, 0, 4]])
@@ -158,7 +156,7 @@ class TestParquet:
         assert train.fingerprint() == open_data(f"{prefix}{repository}", "train").fingerprint()
 
     def test_shards_with_other_classes_are_refused(self, repository):
-        write_parquet(repository / "data/train-extra.parquet", noise(1), [0], ["cat", "dog"])
+        write_parquet(repository / "data/train-00002.parquet", noise(1), [0], ["cat", "dog"])
         with pytest.raises(ValueError, match="other columns or classes"):
             open_data(repository, "train")
 

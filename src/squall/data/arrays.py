@@ -1,6 +1,5 @@
 """Reading NumPy's .npz, without pickles and without holding the images in memory."""
 
-import re
 import shutil
 import tempfile
 import zipfile
@@ -13,7 +12,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from squall.core.validation import as_images
-from squall.data.listing import LABEL_COLUMNS, TARGET_COLUMNS, Listing, choose_split, find_column, split_in
+from squall.data.listing import LABEL_COLUMNS, TARGET_COLUMNS, Listing, find_column
+from squall.data.splits import choose_split, rows_of_split, split_cells, split_columns, split_in, words
 
 IMAGE_ARRAYS = ("images", "image", "imgs", "x", "data")
 BLOCK_VALUES = 1 << 22
@@ -51,8 +51,7 @@ def read_npz(path: Path, split: str) -> Listing:
 def _listing(archive: zipfile.ZipFile, split: str) -> Listing:
     path = archive.filename
     keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    chosen = choose_split([split_in(key) for key in keys], split, path)
-    ours = {re.sub(chosen or "", "", key, flags=re.IGNORECASE): key for key in keys if split_in(key) == chosen}
+    ours = _arrays_of_split(keys, split, path)
     image_key, label_key, target_key = (
         ours.get(find_column(ours, accepted, path) or "") for accepted in (IMAGE_ARRAYS, LABEL_COLUMNS, TARGET_COLUMNS)
     )
@@ -69,9 +68,33 @@ def _listing(archive: zipfile.ZipFile, split: str) -> Listing:
     reader = Array(images, archive.getinfo(f"{image_key}.npy").CRC, _fits_eight_bits(images))
     classes = _mapped(archive, "classes").astype(str).ravel().tolist() if "classes" in keys else None
     names = [f"row {row}" for row in range(len(images))]
-    return Listing(
-        reader, names, column(label_key), column(target_key) if target_key else None, classes, reader.eight_bit
-    )
+    targets = column(target_key) if target_key else None
+    listing = Listing(reader, names, column(label_key), targets, classes, reader.eight_bit)
+    marks = {key: column(key) for key in split_columns(ours) if _mapped(archive, key).size == len(images)}
+    if parts := split_cells(marks, path):
+        return listing.take(rows_of_split(parts, listing.labels, split, path, names.__getitem__))
+    return listing
+
+
+def _arrays_of_split(keys: list[str], split: str, source: object) -> dict[str, str]:
+    """The keys of one split's arrays, by their names without the split: {"x": "x_test", "y": "y_test"}."""
+    marks = split_columns(keys)
+    if not (named := [key for key in keys if split_in(key) and key not in marks]):
+        return {key: key for key in keys}
+    parts: dict[str, dict[str, str]] = {}
+    for key in named:
+        found = words(key)
+        ends = [(found[:cut], found[cut:]) for cut in range(1, len(found))]
+        for array, part in [*ends, *(pair[::-1] for pair in ends)]:
+            if "".join(array) in (*IMAGE_ARRAYS, *LABEL_COLUMNS, *TARGET_COLUMNS) and split_in("_".join(part)):
+                parts.setdefault("_".join(part), {})["".join(array)] = key
+
+    def labelled(part: str) -> bool:
+        return all(parts[part].keys() & set(accepted) for accepted in (IMAGE_ARRAYS, LABEL_COLUMNS))
+
+    if not parts:
+        raise ValueError(f"{source} marks splits in {', '.join(named)}; save arrays such as `x_test` and `y_test`")
+    return parts[choose_split(parts, split, source, labelled)]
 
 
 def _mapped(archive: zipfile.ZipFile, key: str) -> np.ndarray:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from squall.core.validation import one_of
-from squall.data.listing import SPLITS
+from squall.data.splits import SPLITS
 
 TEST_DIGITS = 500
 

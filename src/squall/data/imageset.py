@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 
 from squall.core.validation import at_least
 from squall.data.labels import Numbered
-from squall.data.listing import Listing
+from squall.data.listing import Listing, encodable
 from squall.data.pixels import channels_of, decode
 from squall.data.resize import Resize
 from squall.runtime.seeding import derive
@@ -31,7 +31,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     Attributes:
         labels: The classes, int64 `(N,)`.
         targets: A class to aim at for each image, or None.
-        names: A file name or a row for each image.
+        names: A file name or a row for each image. A byte that is not UTF-8 is written as an escape.
         classes: The name of each class number, or None.
         mapping: From a label as the data writes it to its class number; empty when labels are used as they are.
         resize: What is done to each image as it is read, or None.
@@ -41,7 +41,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     def __init__(self, listing: Listing, numbered: Numbered, resize: Resize | None = None) -> None:
         self.labels, self.targets = numbered.labels, numbered.targets
         self.classes, self.mapping = numbered.classes, numbered.mapping
-        self.names = list(listing.names)
+        self.names = [encodable(name) for name in listing.names]
         self.resize = resize
         self.eight_bit = listing.eight_bit
         self._rows = np.arange(len(self.names))

@@ -1,25 +1,32 @@
 """Turning labels as the data writes them into the model's class numbers, never by sort order."""
 
-import difflib
-import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from squall.core.validation import check_classes
-from squall.data.listing import Listing
+from squall.data.classes import (
+    IMAGENET_CLASSES,
+    WORDNET_ID,
+    ClassIndex,
+    imagenet,
+    is_number,
+    share_a_name,
+    some,
+    whole,
+)
+from squall.data.listing import Listing, encodable
 
 CLASSES_FILE = "classes.txt"
 GIVE_ORDER = f"list the model's classes in its order, one a line, in a {CLASSES_FILE} beside the data"
-_NUMBER = re.compile(r"[+-]?\d+([.,](?!\d{3}$)\d+)?([eE][+-]?\d+)?")  # 1.000 could be one or a thousand.
-_WORDNET_ID = re.compile(r"n\d{8}")
+# timm's largest head has 115,217 outputs. Numbers far past that are ids from a catalogue, and not places in a head.
+MOST_CLASSES = 200_000
+
+Translation = tuple[dict[str, int], dict[str, int]]
+"""The class number of each label as it is written, and the mapping to show."""
 
 
 @dataclass(frozen=True)
@@ -32,56 +39,64 @@ class Numbered:
     mapping: dict[str, int]
 
 
-def number_labels(listing: Listing, classes: Sequence[str] | None, training: bool) -> Numbered:
-    """Number the labels by the model's `classes`. Without them, only training may make up an order for names."""
+def number_labels(
+    listing: Listing, classes: Sequence[str] | None, training: bool, listed: Sequence[str] | None = None
+) -> Numbered:
+    """Number the labels by the model's `classes`. Without them, only training may make up an order for names.
+
+    The classes `listed` beside the data stand in for the model's. Where it has its own, they say what numbers mean.
+    """
     labels = _as_text(listing.labels, listing.names, "label")
     targets = _as_text(listing.targets or [], listing.names, "target")
+    classes, stored = ([*map(encodable, names or ())] for names in (classes or listed, listing.classes))
     written = sorted({*labels, *targets})
-    numeric = all(map(_is_number, written))
-    if not numeric and not any(map(_is_number, classes or listing.classes or ())):
+    numeric = all(map(is_number, written))
+    if not numeric and not any(map(is_number, classes or stored)):
         _refuse_stray_text(written, [*labels, *targets], listing.names)
+    if numeric and listed and not stored and not listing.outputs and not _named_by_numbers(listed, written):
+        stored = list(listed)
 
-    if numeric and listing.classes:
-        numbers, mapping = _through_stored_names(written, listing.classes, classes)
-        classes = classes or listing.classes
-    elif numeric and not (classes and _named_by_numbers(classes, written)):
-        numbers, mapping = _as_numbers(written, classes), {}
-        if training and not classes:
+    mapping: dict[str, int] = {}
+    if numeric and stored:
+        if not (classes or training or listing.outputs):
+            _refuse_numbers_out_of_place(stored)
+        numbers, mapping = _through_stored_names(written, stored, classes)
+    elif numeric and listing.outputs:
+        numbers = _as_numbers(written, classes)
+    elif numeric and not classes:
+        numbers = _as_numbers(written, None)
+        _refuse_ids(numbers.values())
+        if training:
             _refuse_counting_from_one(numbers.values())
+    elif numeric and not _named_by_numbers(classes, written):
+        numbers, mapping = _as_outputs(written, classes)
     else:
-        classes = classes or listing.classes or _own_classes(written, training)
+        classes = classes or stored or list(_own_classes(written, training))
         index = ClassIndex(classes)
         numbers = mapping = {label: index.number(label) for label in written}
 
     def tensor(texts: list[str]) -> Tensor:
         return torch.tensor([numbers[text] for text in texts])
 
-    return Numbered(tensor(labels), tensor(targets) if targets else None, list(classes) if classes else None, mapping)
+    return Numbered(tensor(labels), tensor(targets) if targets else None, classes or stored or None, mapping)
 
 
 def _as_text(labels: Sequence[Any], names: Sequence[str], role: str) -> list[str]:
     for label, name in zip(labels, names, strict=False):
         if not isinstance(label, str | int) and not (isinstance(label, float) and label.is_integer()):
             raise ValueError(f"{name} has the {role} {label!r:.60}; give each image one class, by number or name")
-    return [label if isinstance(label, str) else str(int(label)) for label in labels]
-
-
-def _is_number(text: str) -> bool:
-    return bool(_NUMBER.fullmatch(text)) and (value := float(text.replace(",", "."))).is_integer() and abs(value) < 1e15
-
-
-def _whole(text: str) -> int:
-    return int(float(text.replace(",", ".")))
+    return [encodable(label) if isinstance(label, str) else str(int(label)) for label in labels]
 
 
 def _named_by_numbers(classes: Sequence[str], written: list[str]) -> bool:
     """Whether the numbers are names, as for a model whose two classes are "3" and "7"."""
-    return all(map(_is_number, classes)) or set(written) <= set(classes)
+    named = [whole(name) for name in classes if is_number(name)]
+    return len(named) == len(classes) or set(map(whole, written)) <= set(named)
 
 
 def _refuse_stray_text(written: list[str], texts: list[str], names: Sequence[str]) -> None:
     """An "n/a" among class numbers must not turn them all into names."""
-    strays = [label for label in written if not _is_number(label)]
+    strays = [label for label in written if not is_number(label)]
     if len(strays) < len(written) / 2:
         raise ValueError(
             f"most labels are class numbers, but {names[texts.index(strays[0]) % len(names)]} has {strays[0]!r}; "
@@ -89,13 +104,21 @@ def _refuse_stray_text(written: list[str], texts: list[str], names: Sequence[str
         )
 
 
-def _as_numbers(written: list[str], classes: Sequence[str] | None) -> dict[str, int]:
-    numbers = {label: _whole(label) for label in written}
-    if (lowest := min(numbers.values())) < 0:
-        raise ValueError(f"a label is {lowest}, but classes count from 0; leave out the images that have no class")
-    if classes:
-        check_classes(torch.tensor(list(numbers.values())), len(classes))
-    return numbers
+def _refuse_numbers_out_of_place(stored: Sequence[str]) -> None:
+    moved = [number for number, name in enumerate(stored) if is_number(name) and whole(name) != number]
+    if moved and all(map(is_number, stored)):
+        raise ValueError(
+            f"the data's class {moved[0]} is called {stored[moved[0]]!r}, and the model does not say which of the two "
+            f"numbers is its output; {GIVE_ORDER}"
+        )
+
+
+def _refuse_ids(numbers: Iterable[int]) -> None:
+    if (highest := max(numbers)) >= MOST_CLASSES:
+        raise ValueError(
+            f"the label {highest} is past the limit of {MOST_CLASSES:,} numbered classes; "
+            f"if the numbers are names, {GIVE_ORDER}"
+        )
 
 
 def _refuse_counting_from_one(numbers: Iterable[int]) -> None:
@@ -106,15 +129,50 @@ def _refuse_counting_from_one(numbers: Iterable[int]) -> None:
         )
 
 
-def _through_stored_names(
-    written: list[str], stored: Sequence[str], classes: Sequence[str] | None
-) -> tuple[dict[str, int], dict[str, int]]:
-    """Numbers, and the mapping to show, for data that numbers its labels by a list of names of its own."""
-    numbers = _as_numbers(written, stored)
-    if not classes or list(classes) == list(stored) or (index := ClassIndex(classes)).agrees_with(stored):
+def _as_numbers(written: list[str], classes: Sequence[str] | None) -> dict[str, int]:
+    numbers = {label: whole(label) for label in written}
+    if (lowest := min(numbers.values())) < 0:
+        raise ValueError(f"a label is {lowest}, but classes count from 0; leave out the images that have no class")
+    if classes:
+        check_classes(torch.tensor(list(numbers.values())), len(classes))
+    return numbers
+
+
+def _as_outputs(written: list[str], classes: Sequence[str]) -> Translation:
+    """Bare numbers count the model's outputs, unless they could as well count ImageNet-1k within a larger head."""
+    numbers = _as_numbers(written, classes)
+    if len(classes) <= IMAGENET_CLASSES or max(numbers.values()) >= IMAGENET_CLASSES:
         return numbers, {}
-    mapping = {stored[number]: index.number(stored[number]) for number in sorted(set(numbers.values()))}
-    return {label: mapping[stored[number]] for label, number in numbers.items()}, mapping
+    synsets, usual = ClassIndex(classes).synsets, imagenet().label_names()
+    if not synsets or synsets[:IMAGENET_CLASSES] == usual:
+        return numbers, {}
+    if synsets[1:] == usual and 0 in numbers.values():  # No image is labelled as the background.
+        shifted = {label: number + 1 for label, number in numbers.items()}
+        return shifted, shifted
+    number = min(numbers.values())
+    raise ValueError(
+        f"the model has {len(classes):,} outputs, so the label {number} could be its {classes[number]!r} or "
+        f"ImageNet-1k's {imagenet().index_to_description(number)!r}; label by WordNet id, or list the classes that "
+        f"the numbers count, one a line, in a {CLASSES_FILE} beside the data"
+    )
+
+
+def _through_stored_names(written: list[str], stored: list[str], classes: list[str]) -> Translation:
+    """For data that numbers its labels by a list of names of its own."""
+    numbers = _as_numbers(written, stored)
+    if not classes or classes == stored or (index := ClassIndex(classes)).agrees_with(stored):
+        return numbers, {}
+    synsets = ClassIndex(stored).synsets if index.synsets else None
+
+    def output(number: int) -> int:
+        name = stored[number]
+        # Its place in one of ImageNet's lists tells what a name such as "crane" does not.
+        by_place = synsets and (share_a_name(name, synsets[number]) or not index.candidates(name))
+        return index.number(synsets[number] if synsets and by_place else name)
+
+    outputs = {number: output(number) for number in sorted(set(numbers.values()))}
+    mapping = {stored[number]: found for number, found in outputs.items()}
+    return {label: outputs[number] for label, number in numbers.items()}, mapping
 
 
 def _own_classes(written: list[str], training: bool) -> Sequence[str]:
@@ -122,93 +180,8 @@ def _own_classes(written: list[str], training: bool) -> Sequence[str]:
         raise ValueError(f"every image has the label {written[0]!r}; training needs at least two classes")
     if training:
         return written
-    if all(map(_WORDNET_ID.fullmatch, written)) and set(written) <= set(_imagenet().label_names()):
-        return _imagenet().label_names()
+    if all(map(WORDNET_ID.fullmatch, written)) and set(written) <= set(imagenet().label_names()):
+        return imagenet().label_names()
     raise ValueError(
-        f"the labels are names ({_some(written)}), and the model does not say which output is which; {GIVE_ORDER}"
+        f"the labels are names ({some(written)}), and the model does not say which output is which; {GIVE_ORDER}"
     )
-
-
-class ClassIndex:
-    """Finds a model's class by its name, by one of its comma-separated synonyms, or by its WordNet id."""
-
-    def __init__(self, classes: Sequence[str]) -> None:
-        self.classes = list(classes)
-
-    def number(self, label: str) -> int:
-        found = self.candidates(label)
-        if len(found) > 1:
-            options = " or ".join(f"{number} ({self.classes[number]})" for number in sorted(found))
-            raise ValueError(f"the label {label!r} could be class {options}; label by class number or WordNet id")
-        if not found:
-            close = difflib.get_close_matches(_key(label), self._loose, 1, cutoff=0.8)
-            cure = f"did you mean {close[0]!r}?" if close else "rename it, or check that the data is this model's"
-            raise ValueError(f"the label {label!r} is not among the model's classes ({_some(self.classes)}); {cure}")
-        return min(found)
-
-    def candidates(self, label: str) -> set[int]:
-        # In ImageNet even an exact name can be unclear: "maillot" is one class's name and another's synonym.
-        if label in self._exact and not self._is_imagenet:
-            return self._exact[label]
-        if found := self._loose.get(_key(label)):
-            return found
-        if self._is_imagenet and _WORDNET_ID.fullmatch(label):
-            return set()  # Another synset may share a word with one of the thousand.
-        return set().union(*(self._loose.get(key, ()) for key in _keys(label)))
-
-    def agrees_with(self, names: Sequence[str]) -> bool:
-        """Whether `names` are these classes in this order, allowing for a few that are spelled another way."""
-        if len(names) != len(self.classes):
-            return False
-        known = [(number, found) for number, name in enumerate(names) if (found := self.candidates(name))]
-        return len(known) >= 0.8 * len(names) and all(number in found for number, found in known)
-
-    @cached_property
-    def _is_imagenet(self) -> bool:
-        if len(self.classes) != 1000:
-            return False
-        pairs = zip(self.classes, _imagenet().label_names(), strict=True)
-        return sum(bool(_keys(name) & _keys(synset)) for name, synset in pairs) > 800
-
-    @cached_property
-    def _exact(self) -> dict[str, set[int]]:
-        return _inverted([name] for name in self.classes)
-
-    @cached_property
-    def _loose(self) -> dict[str, set[int]]:
-        synsets = _imagenet().label_names() if self._is_imagenet else self.classes
-        return _inverted(_keys(name) | _keys(synset) for name, synset in zip(self.classes, synsets, strict=True))
-
-
-def _inverted(keys_of_classes: Iterable[Collection[str]]) -> dict[str, set[int]]:
-    index = defaultdict(set)
-    for number, keys in enumerate(keys_of_classes):
-        for key in keys:
-            index[key].add(number)
-    return dict(index)
-
-
-def _key(name: str) -> str:
-    if _is_number(name):
-        return str(_whole(name))
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
-
-
-def _keys(name: str) -> set[str]:
-    """Every way to write a class."""
-    described = name
-    if _WORDNET_ID.fullmatch(name):
-        with suppress(KeyError):
-            described = _imagenet().label_name_to_description(name)
-    return {_key(text) for text in (name, described, *described.split(","))}
-
-
-@cache
-def _imagenet() -> Any:
-    from timm.data import ImageNetInfo
-
-    return ImageNetInfo()
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:4])) + (", ..." if len(names) > 4 else "")

@@ -1,15 +1,19 @@
 """What each reader finds in its format, and the conventions for names that the readers share."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 from squall.data.pixels import Stored
 
-SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
-SPLIT_NAMES = SPLITS["train"] + SPLITS["test"]
+# HEIC and JPEG XL are listed so that, without a Pillow plugin, they are refused by name and not passed over.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga", ".avif", ".heic", ".heif", ".jxl"),
+)
+SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 LABEL_COLUMNS = ("label", "labels", "class", "category", "truelabel", "finelabel", "classname", "classid", "y")
 TARGET_COLUMNS = ("target", "targets", "targetclass", "targetlabel")
 
@@ -33,6 +37,7 @@ class Listing:
     Attributes:
         classes: The names behind whole-number labels, where the format stores them.
         eight_bit: False for floats that lie between the 256 levels of uint8.
+        outputs: True where the labels are known to count a model's outputs, as those that an audit saves do.
     """
 
     reader: ImageReader
@@ -41,6 +46,33 @@ class Listing:
     targets: Sequence[Label] | None = None
     classes: Sequence[str] | None = None
     eight_bit: bool = True
+    outputs: bool = False
+
+    def take(self, rows: Sequence[int]) -> "Listing":
+        """Just these rows, which come in ascending order."""
+        if len(rows) == len(self.names):
+            return self
+        return replace(
+            self,
+            reader=SomeRows(self.reader, rows),
+            names=[self.names[row] for row in rows],
+            labels=[self.labels[row] for row in rows],
+            targets=[self.targets[row] for row in rows] if self.targets else None,
+        )
+
+
+@dataclass(frozen=True)
+class SomeRows:
+    """Reads a part of what another reader holds."""
+
+    reader: ImageReader
+    rows: Sequence[int]
+
+    def fetch(self, rows: Sequence[int]) -> Iterable[Stored]:
+        return self.reader.fetch([self.rows[row] for row in rows])
+
+    def stamp(self, rows: Sequence[int]) -> object:
+        return self.reader.stamp([self.rows[row] for row in rows])
 
 
 @dataclass(frozen=True)
@@ -66,24 +98,12 @@ def stamp_files(paths: Iterable[Path]) -> list[tuple[int, int]]:
 
 def is_system_file(name: str) -> bool:
     """Whether a file or folder is one that systems and tools leave behind."""
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+    return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
-def split_in(name: str) -> str | None:
-    """The split that a name such as `test-00000.parquet` or `x_train` speaks of."""
-    return next((word for word in re.split(r"[^a-z]+", name.lower()) if word in SPLIT_NAMES), None)
-
-
-def choose_split(present: Collection[str | None], split: str, source: object) -> str | None:
-    """Which of the splits in `source` serves as `split`; None where it has no splits and is used whole."""
-    named = sorted(name for name in set(present) if name)
-    chosen = next((name for name in SPLITS[split] if name in named), None)
-    if named and not chosen:
-        raise ValueError(
-            f"{source} has no {split} split with labels, only {', '.join(named)}; "
-            "add one, or give the path of the part to use"
-        )
-    return chosen
+def encodable(name: str) -> str:
+    """A name that can be saved as UTF-8. Python holds the stray bytes of a file's name as characters that cannot."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def plain(column: str) -> str:

@@ -5,12 +5,15 @@ from pathlib import Path
 
 from squall.core.validation import one_of
 from squall.data.arrays import read_npz
+from squall.data.audited import as_audited
 from squall.data.folders import read_folders
 from squall.data.imageset import ImageSet
 from squall.data.labels import CLASSES_FILE, number_labels
-from squall.data.listing import SPLIT_NAMES, SPLITS, Listing, choose_split, is_system_file
+from squall.data.listing import Listing, is_system_file
 from squall.data.resize import Resize
+from squall.data.shards import parquet_files
 from squall.data.sheets import read_sheet, read_text
+from squall.data.splits import SPLITS, choose_split, is_plain_split
 
 PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".bin", ".joblib")
 SHEETS = (".csv", ".tsv", ".txt")
@@ -33,30 +36,33 @@ def open_data(
     one_of(SPLITS, split=split)
     if classes is not None and (isinstance(classes, str) or not all(isinstance(name, str) for name in classes)):
         raise ValueError(f"classes={classes!r:.60} must be a list of names, in the order of the model's outputs")
+    listed = None
     if isinstance(source, str) and source.startswith("hf:"):
         from squall.data.hub import read_hub
 
-        listing = read_hub(source.removeprefix("hf:"), split)
+        name = source.removeprefix("hf:")
+        listed = _classes_beside(Path(name)) if Path(name).is_dir() else None
+        listing = read_hub(name, split, classes or listed)
     else:
         path = Path(source).expanduser().absolute()
         try:
-            listing = _read_folder(path, split) if path.is_dir() else _read_file(path, split)
-            classes = _classes_beside(path) if classes is None else classes
+            listed = _classes_beside(path)
+            listing = (_read_folder if path.is_dir() else _read_file)(path, split, classes or listed)
         except OSError as error:
             raise ValueError(f"{source} cannot be read: {error}") from None
     if not listing.names:
         raise ValueError(f"{source} lists no images; add some, or give other data")
-    return ImageSet(listing, number_labels(listing, classes, training=split == "train"), resize)
+    return ImageSet(listing, number_labels(listing, classes, split == "train", listed), resize)
 
 
-def _read_file(path: Path, split: str) -> Listing:
+def _read_file(path: Path, split: str, classes: Sequence[str] | None) -> Listing:
     suffix = path.suffix.lower()
     if suffix in PICKLES:
         raise ValueError(f"{path} is a pickle, which can run any code, so Squall does not load it; give {FORMS}")
     if not path.exists():
         raise ValueError(f"{path} does not exist; give {FORMS}")
     if suffix in SHEETS:
-        return read_sheet(path, split)
+        return as_audited(read_sheet(path, split), path, classes)
     if suffix == ".npz":
         return read_npz(path, split)
     if suffix == ".parquet":
@@ -66,15 +72,16 @@ def _read_file(path: Path, split: str) -> Listing:
     raise ValueError(f"{path} is in no format that Squall reads; give {FORMS}")
 
 
-def _read_folder(folder: Path, split: str) -> Listing:
-    from squall.data.parquet import parquet_files, read_parquet
+def _read_folder(folder: Path, split: str, classes: Sequence[str] | None) -> Listing:
+    from squall.data.parquet import read_parquet
 
-    sheets = {file.stem.lower(): file for file in folder.glob("*.[ct]sv") if not is_system_file(file.name)}
-    if parts := sheets.keys() & SPLIT_NAMES:
-        return read_sheet(sheets[choose_split(parts, split, folder) or ""], split)
-    if "labels" in sheets:
-        return read_sheet(sheets["labels"], split)
-    return read_parquet(folder, split) if parquet_files(folder) else read_folders(folder, split)
+    files = sorted(file for file in folder.iterdir() if not is_system_file(file.name))
+    sheets = [file for file in files if file.suffix.lower() in (".csv", ".tsv")]
+    if parts := [file.name for file in sheets if is_plain_split(file.stem)]:
+        return _read_file(folder / choose_split(parts, split, folder), split, classes)
+    if whole := [file for file in sheets if file.stem.lower() == "labels"]:
+        return _read_file(whole[0], split, classes)
+    return read_parquet(folder, split) if parquet_files(folder) else read_folders(folder, split, classes)
 
 
 def _classes_beside(path: Path) -> list[str] | None:

@@ -5,8 +5,9 @@ import mmap
 import tempfile
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
@@ -14,31 +15,31 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from squall.data.listing import (
-    LABEL_COLUMNS,
-    TARGET_COLUMNS,
-    ImageReader,
-    Listing,
-    choose_split,
-    find_column,
-    is_system_file,
-    split_in,
-    stamp_files,
-)
+from squall.data.archives import ZIPPED, unzipped
+from squall.data.listing import LABEL_COLUMNS, TARGET_COLUMNS, ImageReader, Listing, find_column, stamp_files
 from squall.data.pixels import Stored
+from squall.data.shards import check_shards, files_by_split
+from squall.data.splits import choose_split, has_labels, rows_of_split, split_cells, split_columns, split_in
 
 CACHE_BYTES = 128 << 20
 LARGE_GROUP_BYTES = 64 << 20
 
+Part = tuple[Listing, list[str] | None]
+"""The rows that a data set keeps under one name, and the split that a column gives each."""
+
 
 @dataclass(frozen=True)
 class Columns:
-    """Which column of an Arrow table holds what, and the class names in its `huggingface` metadata."""
+    """Which column of an Arrow table holds what, and the class names in its `huggingface` metadata.
+
+    `splits` has the columns that may tell a row's split, each with the names behind its numbers if it has any.
+    """
 
     image: str
     label: str
     target: str | None
     classes: list[str] | None
+    splits: dict[str, list[str] | None]
 
     @classmethod
     def of(cls, schema: pa.Schema, source: object) -> "Columns":
@@ -54,59 +55,65 @@ class Columns:
                 "it needs an `image` column of encoded image files and a `label` column"
             )
         target = find_column([name for name in schema.names if name != label], TARGET_COLUMNS, source)
-        return cls(image, label, target, named.get(label))
+        splits = {name: named.get(name) for name in split_columns(schema.names) if name != label}
+        return cls(image, label, target, named.get(label), splits)
 
     @property
     def answers(self) -> list[str]:
-        return [self.label, self.target] if self.target else [self.label]
+        return [self.label, *filter(None, [self.target]), *self.splits]
 
-    def listing(self, reader: ImageReader, answers: pa.Table) -> Listing:
+    def part(self, reader: ImageReader, answers: pa.Table, source: object) -> Part:
         names = [f"row {row}" for row in range(len(answers))]
         targets = answers[self.target].to_pylist() if self.target else None
-        return Listing(reader, names, answers[self.label].to_pylist(), targets, self.classes)
+        marks = {column: answers[column].to_pylist() for column in self.splits}
+        for column, stored in self.splits.items():
+            marks[column] = list(map(dict(enumerate(stored)).get, marks[column])) if stored else marks[column]
+        listing = Listing(reader, names, answers[self.label].to_pylist(), targets, self.classes)
+        return listing, split_cells(marks, source)
 
 
 def stored_image(cell: Any, folder: Path) -> Stored:
     """The image in one cell of an image column: its bytes, or else its path. An empty cell fails to decode."""
-    if isinstance(cell, dict):
-        return cell["bytes"] or (folder / cell["path"] if cell.get("path") else b"")
-    return cell or b""
-
-
-def is_unlabelled(labels: pa.ChunkedArray) -> bool:
-    """Whether a split's labels are withheld, as the hub marks those of competitions."""
-    return set(labels.unique().to_pylist()) <= {-1, None}
-
-
-def parquet_files(folder: Path) -> list[Path]:
-    """The Parquet files nearest to the top of `folder`. A hub repository keeps them up to two folders down."""
-    for depth in range(3):
-        found = folder.glob("*/" * depth + "*.parquet")
-        if files := [file for file in found if not any(map(is_system_file, file.relative_to(folder).parts))]:
-            return sorted(files)
-    return []
+    if not isinstance(cell, dict):
+        return cell or b""
+    if cell["bytes"] or not cell.get("path"):
+        return cell["bytes"] or b""
+    zipped = ZIPPED.fullmatch(cell["path"])
+    return unzipped(zipped["member"], folder / zipped["archive"]) if zipped else folder / cell["path"]
 
 
 def read_parquet(source: Path, split: str) -> Listing:
-    """The rows of a Parquet file, or of those files in a folder that belong to `split`."""
-    splits: dict[str | None, list[Path]] = {} if source.is_dir() else {None: [source]}
-    for file in parquet_files(source) if source.is_dir() else []:
-        splits.setdefault(split_in(file.name) or split_in(str(file.parent.relative_to(source))), []).append(file)
-    chosen = choose_split(splits, split, source)
-    columns, answers = _answers(splits[chosen])
-    if chosen and is_unlabelled(answers[columns.label]):
-        chosen = choose_split(splits.keys() - {chosen}, split, source) or chosen
-        columns, answers = _answers(splits[chosen])
-    return columns.listing(RowGroups(splits[chosen], columns.image), answers)
+    """The rows of a Parquet file, or of the files in a folder, that belong to `split`."""
+    parts = files_by_split(source) if source.is_dir() else {"": [source]}
+
+    def read(name: str) -> Part:
+        if source.is_dir():
+            check_shards(parts[name])
+        columns, answers = _answers(parts[name])
+        return columns.part(RowGroups(parts[name], columns.image), answers, source)
+
+    return read_split(parts, read, split, source)
+
+
+def read_split(names: Collection[str], read: Callable[[str], Part], split: str, source: object) -> Listing:
+    """The rows for `split`, of a data set whose splits may be in the `names` of its parts or in a column."""
+    read = cache(read)
+    name = next(iter(names))
+    # A data set with its splits in a column is often stored whole under the name "train".
+    if len(names) > 1 or (name and not any(map(split_in, set(read(name)[1] or ())))):
+        name = choose_split([*filter(None, names)], split, source, lambda name: has_labels(read(name)[0].labels))
+    listing, cells = read(name)
+    # A split that was cut from another keeps that one's name in its column.
+    if not cells or (len(names) > 1 and len(set(cells)) == 1):
+        return listing
+    return listing.take(rows_of_split(cells, listing.labels, split, source, listing.names.__getitem__))
 
 
 def _answers(files: list[Path]) -> tuple[Columns, pa.Table]:
-    if len({file.parent for file in files}) > 1:
-        raise ValueError(f"there are several data sets, in {files[0].parent} and {files[-1].parent}; give one of them")
     first, tables = None, []
     for file in files:
         try:
-            with pq.ParquetFile(file) as parquet:
+            with _opened(file) as handle, pq.ParquetFile(handle) as parquet:
                 columns = Columns.of(parquet.schema_arrow, file)
                 tables.append(parquet.read(columns.answers))
         except (pa.ArrowException, OSError) as error:
@@ -115,6 +122,10 @@ def _answers(files: list[Path]) -> tuple[Columns, pa.Table]:
         if columns != first:
             raise ValueError(f"{file} has other columns or classes than {files[0]}; keep each data set in its folder")
     return columns, pa.concat_tables(tables, promote_options="permissive")
+
+
+def _opened(file: Path) -> pa.NativeFile:
+    return pa.OSFile(bytes(file))  # Arrow takes a path as text only if it is valid UTF-8.
 
 
 def _holds_images(kind: pa.DataType) -> bool:
@@ -130,7 +141,8 @@ class RowGroups:
         self.files, self.column = files, column
         self.groups, sizes = [], []
         for file in files:
-            metadata = pq.read_metadata(file)
+            with _opened(file) as handle:
+                metadata = pq.read_metadata(handle)
             for number in range(metadata.num_row_groups):
                 self.groups.append((file, number))
                 sizes.append(metadata.row_group(number).num_rows)
@@ -161,7 +173,7 @@ class RowGroups:
     def _load(self, group: int) -> None:
         file, number = self.groups[group]
         try:
-            with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
+            with _opened(file) as handle, pq.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False) as parquet:
                 if parquet.metadata.row_group(number).total_byte_size > LARGE_GROUP_BYTES:
                     self.mapped[group] = _on_disk(parquet.iter_batches(64, [number], [self.column], use_threads=False))
                     return

@@ -2,20 +2,21 @@
 
 import csv
 import io
+import re
 import unicodedata
 from pathlib import Path, PureWindowsPath
 
 from squall.data.listing import (
+    IMAGE_SUFFIXES,
     LABEL_COLUMNS,
-    SPLIT_NAMES,
     TARGET_COLUMNS,
     Files,
     Listing,
-    choose_split,
     find_column,
     is_system_file,
     plain,
 )
+from squall.data.splits import are_splits, rows_of_split, split_cells, split_columns, split_in
 
 FILE_COLUMNS = ("file", "filename", "filepath", "path", "image", "img", "imagepath", "imagefile", "imagename")
 DELIMITERS = ",;\t|"
@@ -32,12 +33,11 @@ def read_sheet(path: Path, split: str) -> Listing:
         name = find_column(header, accepted, path)
         return [cells[header.index(name)] for _, cells in rows] if name else []
 
-    parts = [part.lower() for part in column(("split",))]
-    if chosen := choose_split([part for part in parts if part in SPLIT_NAMES], split, path):
-        rows = [row for row, part in zip(rows, parts, strict=True) if part == chosen]
-    elif len(set(parts)) > 1:
-        raise ValueError(f"the `split` column of {path} has no `{split}`; write train or test in it, or remove it")
     rows = [row for row, file in zip(rows, column(FILE_COLUMNS), strict=True) if not _names_system_file(file)]
+    marks = {name: [cells[header.index(name)] for _, cells in rows] for name in split_columns(header)}
+    if parts := split_cells(marks, path):
+        chosen = rows_of_split(parts, column(LABEL_COLUMNS), split, path, lambda row: f"line {rows[row][0]}")
+        rows = [rows[row] for row in chosen]
 
     files, labels, targets = column(FILE_COLUMNS), column(LABEL_COLUMNS), column(TARGET_COLUMNS)
     targets = targets if any(targets) else []
@@ -45,6 +45,12 @@ def read_sheet(path: Path, split: str) -> Listing:
         if "" in cells:
             raise ValueError(f"{path}, line {rows[cells.index('')][0]}, has no {name}; fill it in or remove the line")
     names = [_locate(file, path, line) for file, (line, _) in zip(files, rows, strict=True)]
+    folders = {folder for above in {name.rpartition("/")[0] for name in names} for folder in above.split("/")}
+    if not any(parts or ()) and not split_in(path.stem) and are_splits(folders):
+        raise ValueError(
+            f"{path} lists images of several splits ({', '.join(sorted(filter(split_in, folders)))}); "
+            "add a `split` column that says train or test"
+        )
     return Listing(Files(path.parent, names), names, labels, targets or None)
 
 
@@ -70,16 +76,32 @@ def _table(path: Path) -> tuple[list[str], list[Row]]:
 
 
 def _rows(text: str, above: int, header: list[str], delimiter: str, path: Path) -> list[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    # Only an open quote can take in the blank line that is added here. csv's strict mode would tell as much, but it
+    # also refuses a space after a closing quote.
+    reader = csv.reader(io.StringIO(text + "\n\n"), delimiter=delimiter, skipinitialspace=True)
+    rows: list[Row] = []
+    line, unclosed = above + 1, "has a quote that is not closed on that line; close it or remove it"
     try:
-        rows = [(above + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        for cells in reader:
+            if any(_holds_rows(cell, delimiter) for cell in cells if "\n" in cell):
+                raise ValueError(f"{path}, line {line}, {unclosed}")
+            rows.append((line, [cell.strip() for cell in cells]))
+            line = above + reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"{path}, line {above + reader.line_num}, is not CSV ({error}); check its quotes") from None
+        raise ValueError(f"{path}, line {line}, is not CSV ({error}); check its quotes") from None
+    if rows[-1][1]:
+        raise ValueError(f"{path}, line {rows[-1][0]}, {unclosed}")
     for line, cells in rows:
         if any(cells[len(header) :]):
             raise ValueError(f"{path}, line {line}, has more cells than the header; quote those with {delimiter!r}")
         cells += [""] * (len(header) - len(cells))
     return [(line, cells) for line, cells in rows if any(cells) and cells != header]
+
+
+def _holds_rows(cell: str, delimiter: str) -> bool:
+    """Whether a cell of several lines is rows between two stray quotes, and not a long note."""
+    pieces = re.split(rf"[\n{re.escape(delimiter)}]", cell)
+    return any(piece.strip('" ').lower().endswith(IMAGE_SUFFIXES) for piece in pieces)
 
 
 def _names_system_file(file: str) -> bool:

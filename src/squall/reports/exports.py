@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from squall.data.audited import mark_as_outputs
 from squall.reports.summary import class_name, image_name
 from squall.results.figures import Figures
 from squall.results.outcomes import LEAST_DISTANCE
@@ -82,5 +83,6 @@ def write_pngs(result: Figures, folder: Path) -> None:
     for name, image in zip(names, (image for batch in result.read_adversarial() for image in batch), strict=True):
         with files.replacing(folder / name) as partial:
             picture(image).save(partial)
+    mark_as_outputs(folder / "labels.csv", result.about.get("classes"))
     labels = result.outcomes.labels.tolist()
     write_table(folder / "labels.csv", ({"file": n, "label": label} for n, label in zip(names, labels, strict=True)))
