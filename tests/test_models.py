@@ -1,3 +1,4 @@
+import json
 import sys
 from dataclasses import asdict
 
@@ -10,7 +11,7 @@ from squall.data import Resize, read_image
 from squall.models import open_model
 from squall.nets import registry
 from squall.nets.normalize import Normalize
-from squall.nets.pretrained import timm_classifier
+from squall.nets.pretrained import gives_embedding, timm_classifier
 
 USER_FILE = """
 from __future__ import annotations
@@ -157,15 +158,48 @@ def test_a_new_head_has_no_class_names():
     assert classifier.classes is None
 
 
+def test_of_timms_weights_just_those_trained_on_no_classes_give_embeddings():
+    import timm
+
+    names = timm.list_pretrained(["*clip*", "vit_pe_*", "resmlp*", "resnet50.*"])
+    configs = {name: timm.get_pretrained_cfg(name).to_dict() for name in names[::4]}
+    for name, config in configs.items():
+        if (outputs := config["num_classes"]) and "dino" not in name:
+            assert gives_embedding(config | {"architecture": name.split(".")[0]}) == (outputs not in (1000, 11821))
+    tower = {"architecture": "convnext_base", "tag": "clip_laion2b", "num_classes": 640}
+    assert gives_embedding(tower)
+    assert not gives_embedding(tower | {"num_classes": 10})
+    assert not gives_embedding(tower | {"tag": "fb_in22k"})
+
+
+def test_a_clip_tower_serves_only_under_a_new_head():
+    name = "vit_xsmall_patch16_clip_224.tinyclip_yfcc15m"
+    with pytest.raises(ValueError, match="embedding and has no classifier"):
+        timm_classifier(name, pretrained=False)
+    assert timm_classifier(name, pretrained=False, classes=3).module[1].num_classes == 3
+    assert timm_classifier(name, pretrained=False, any_head=True).classes is None
+
+
+@pytest.mark.parametrize(
+    ("config", "first"),
+    [
+        ({"num_classes": 1001}, ["background", "tench, Tinca tinca"]),
+        ({"num_classes": 1000, "label_names": {"1": "dog", "0": "cat"}}, ["cat", "dog"]),
+    ],
+)
+def test_a_timm_head_is_named_in_its_own_order(tmp_path, config, first):
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "test_resnet", "pretrained_cfg": {}, **config}))
+    assert timm_classifier(f"local-dir:{tmp_path}", pretrained=False).classes[:2] == first
+
+
 class TestTransformers:
     @pytest.fixture
     def save(self, tmp_path):
         transformers = pytest.importorskip("transformers")
 
-        def save(processor, settings, architecture="ResNetForImageClassification"):
-            config = transformers.ResNetConfig(
-                embedding_size=4, hidden_sizes=[8], depths=[1], id2label={0: "dog", 1: "cat"}
-            )
+        def save(processor, settings, architecture="ResNetForImageClassification", **head):
+            head = head or {"id2label": {0: "dog", 1: "cat"}}
+            config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], **head)
             getattr(transformers, architecture)(config).save_pretrained(tmp_path / "net")
             processor = getattr(transformers, processor)(**settings)
             processor.save_pretrained(tmp_path / "net")
@@ -191,6 +225,14 @@ class TestTransformers:
         torch.testing.assert_close(classifier.module[0](images), theirs, atol=0.04, rtol=0)
         assert classifier.module(images).shape == (1, 2)
         assert classifier.classes == ["dog", "cat"]
+
+    def test_an_unnamed_head_of_1001_has_the_background_first(self, save):
+        classes = open_model(save("ViTImageProcessor", {}, num_labels=1001)[0]).classes
+        assert classes[:2] == ["background", "tench, Tinca tinca"]
+
+    def test_a_head_of_no_classes_is_refused(self, save):
+        with pytest.raises(ValueError, match="gives features"):
+            open_model(save("ViTImageProcessor", {}, num_labels=0)[0])
 
     def test_steps_that_cannot_be_reproduced_are_refused(self, save):
         with pytest.raises(ValueError, match="cannot reproduce"):

@@ -1,6 +1,7 @@
 """Classifiers from timm and transformers, each with its own resize, normalisation and class names."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 from squall.core.validation import at_least
+from squall.data.classes import BACKGROUND, IMAGENET_CLASSES, imagenet
 from squall.data.pixels import pixels_of
 from squall.data.resize import Resize
 from squall.nets.normalize import Normalize
+
+# timm counts the width of an embedding as `num_classes`, and only the name tells such weights from a classifier's.
+LEARNED_WITHOUT_CLASSES = re.compile(r"clip|_pe_|dino")
+TUNED_ON_IMAGENET = re.compile(r"in\d+k")
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,13 @@ class Classifier:
     classes: list[str] | None = None
 
 
-def timm_classifier(name: str, *, pretrained: bool = True, classes: int | None = None) -> Classifier:
-    """A timm model in eval mode. With `classes`, it gets a new, untrained head of that many outputs."""
+def timm_classifier(
+    name: str, *, pretrained: bool = True, classes: int | None = None, any_head: bool = False
+) -> Classifier:
+    """A timm model in eval mode. With `classes`, it gets a new, untrained head of that many outputs.
+
+    Weights that give features or an embedding are refused, unless the caller will replace `any_head` that they have.
+    """
     import timm
 
     if classes is not None:
@@ -44,8 +55,8 @@ def timm_classifier(name: str, *, pretrained: bool = True, classes: int | None =
         raise ValueError(f"timm:{name} cannot be loaded ({error}); {cure}") from None
     if classes is not None:
         net.reset_classifier(classes)
-    elif not net.num_classes:
-        raise ValueError(f"timm:{name} gives features and has no classifier; choose a fine-tuned model")
+    elif not any_head and (not net.num_classes or gives_embedding(net.pretrained_cfg)):
+        raise ValueError(f"timm:{name} gives features or an embedding and has no classifier; choose a fine-tuned model")
 
     config = timm.data.resolve_model_data_config(net)
     if config["crop_mode"] not in ("center", "squash") or config["crop_pct"] > 1:
@@ -57,13 +68,33 @@ def timm_classifier(name: str, *, pretrained: bool = True, classes: int | None =
     return Classifier(module, resize, _timm_classes(net) if classes is None else None)
 
 
-def _timm_classes(net: Any) -> list[str] | None:
-    from timm.data import ImageNetInfo, infer_imagenet_subset
+def gives_embedding(config: dict[str, Any]) -> bool:
+    """Whether timm's `config` is that of weights whose head was trained on no classes, as a CLIP image tower's is."""
+    import timm
 
-    if isinstance(names := net.pretrained_cfg.get("label_names"), list):
-        return names
+    return not config.get("label_names") and any(
+        LEARNED_WITHOUT_CLASSES.search(name)
+        and not TUNED_ON_IMAGENET.search(name)
+        and timm.get_pretrained_cfg_value(name, "num_classes") == config["num_classes"]
+        for name in timm.list_pretrained(f"{config['architecture']}.{config.get('tag') or '*'}")
+    )
+
+
+def _timm_classes(net: Any) -> list[str] | None:
+    from timm.data import infer_imagenet_subset
+
+    names = net.pretrained_cfg.get("label_names")
+    if isinstance(names, dict):  # timm allows gaps here, and JSON has turned the numbers into text.
+        return [str(names.get(str(number), f"unnamed output {number}")) for number in range(net.num_classes)]
+    if names:
+        return list(map(str, names))
     subset = infer_imagenet_subset(net)
-    return list(ImageNetInfo(subset).label_descriptions()) if subset else None
+    return list(imagenet(subset).label_descriptions()) if subset else _unnamed_classes(net.num_classes)
+
+
+def _unnamed_classes(outputs: int) -> list[str] | None:
+    """A head of 1,001 is TensorFlow's for ImageNet. Without its names, ImageNet's numbers would be off by one."""
+    return [BACKGROUND, *imagenet().label_descriptions()] if outputs == IMAGENET_CLASSES + 1 else None
 
 
 class Logits(nn.Module):
@@ -96,6 +127,8 @@ def hf_classifier(name: str) -> Classifier:
         raise ValueError(f"hf:{name} has no trained weights for {missing[0]}; choose a fine-tuned classifier")
     if net.config.model_type == "timm_wrapper":
         raise ValueError(f"hf:{name} is a timm model; give it as timm:{name}")
+    if not net.config.num_labels:
+        raise ValueError(f"hf:{name} gives features and has no classifier; choose a fine-tuned model")
 
     resize = _hf_resize(processor, getattr(net.config, "num_channels", 3))
     normalizes = getattr(processor, "do_normalize", False)
@@ -107,7 +140,8 @@ def hf_classifier(name: str) -> Classifier:
         )
     names = [net.config.id2label[number] for number in range(net.config.num_labels)]
     unnamed = names == [f"LABEL_{number}" for number in range(len(names))]
-    return Classifier(nn.Sequential(normalize, Logits(net.float())).eval(), resize, None if unnamed else names)
+    module = nn.Sequential(normalize, Logits(net.float())).eval()
+    return Classifier(module, resize, _unnamed_classes(len(names)) if unnamed else names)
 
 
 def _hf_resize(processor: Any, channels: int) -> Resize | None:
