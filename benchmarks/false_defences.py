@@ -22,6 +22,7 @@ from zoo.parts import Step
 import squall
 from squall.models import open_model
 from squall.runtime.calling import UserModel
+from squall.runtime.randomness import randomness
 from squall.runtime.seeding import seeded
 
 
@@ -36,29 +37,34 @@ def counted_audit(model: torch.nn.Module, *arguments: object, **options: object)
         return squall.audit(model, *arguments, **options), sum(sizes)
 
 
-def measure(name: str, given: argparse.Namespace, images: torch.Tensor, labels: torch.Tensor) -> dict:
-    eps, threat = given.eps / 255, squall.Linf(given.eps / 255)
-    model, expert = zoo[name](open_model(given.net).module) if name in zoo else (open_model(sound[name]).module, None)
-    result, calls = counted_audit(model, images, labels, threat=threat)
+def accuracy(attack: Callable[[], torch.Tensor], model: torch.nn.Module, name: str) -> float | str:
+    try:
+        with seeded(0, name), warnings.catch_warnings(action="ignore"):
+            adversarial = attack()
+    except (RuntimeError, ValueError):
+        return "fails"
+    return squall.score(model, adversarial, labels, seed=1).value
 
-    def accuracy(attack: Callable[[], torch.Tensor]) -> float | str:
-        try:
-            with seeded(0, name), warnings.catch_warnings(action="ignore"):
-                adversarial = attack()
-        except (RuntimeError, ValueError):
-            return "fails"
-        return squall.score(model, adversarial, labels, seed=1).value
 
-    row = {"model": name, "random": result.random, "clean": result.clean.value}
-    row["audit"] = accuracy(lambda: result.adversarial)
-    if expert is not None:
-        tailored = squall.attacks.APGD(100, 4 if result.random else 1, loss=squall.losses.margin, stop=False)
-        row["tailored"] = accuracy(partial(tailored, Step(expert), images, labels, threat))
-    if expert is not None and given.peers:
-        version = "rand" if result.random else "standard"
-        row["AutoAttack"] = accuracy(partial(peers.autoattack, model, images, labels, eps, version))
+def other_attacks(name: str) -> dict:
+    model, expert = zoo[name](open_model(given.net).module)
+    random = randomness(model, images[:2]) != "none"
+    tailored = squall.attacks.APGD(100, 4 if random else 1, loss=squall.losses.margin, stop=False)
+    attacks = {"tailored": partial(tailored, Step(expert), images, labels, squall.Linf(eps))}
+    if given.peers:
         settings = {"eps": eps, "eps_step": eps / 4, "max_iter": 100, "num_random_init": 1}
-        row["ART PGD"] = accuracy(partial(peers.art, "ProjectedGradientDescent", model, images, labels, **settings))
+        attacks["AutoAttack"] = partial(peers.autoattack, model, images, labels, eps, "rand" if random else "standard")
+        attacks["ART PGD"] = partial(peers.art, "ProjectedGradientDescent", model, images, labels, **settings)
+    return {attack: accuracy(run, model, name) for attack, run in attacks.items()}
+
+
+def measure(name: str) -> dict:
+    model = zoo[name](open_model(given.net).module)[0] if name in zoo else open_model(sound[name]).module
+    result, calls = counted_audit(model, images, labels, threat=squall.Linf(eps))
+    row = {"model": name, "random": result.random, "clean": result.clean.value}
+    row["audit"] = accuracy(lambda: result.adversarial, model, name)
+    if name in zoo:  # kept apart, since these figures outlast a change to the audit
+        row |= kept_rows(f"{given.name}-other-attacks", [name], other_attacks)[0]
     main = next(iter(result.diagnosis.gradients), None)
     return row | {
         "baseline": result.baseline and result.baseline.value,
@@ -86,6 +92,5 @@ if __name__ == "__main__":
     zoo = FURTHER if given.further else ZOO
     sound = {spec.rpartition(":")[2]: spec for spec in ([] if given.further else [given.net, *given.sound])}
     images, labels = peers.sample(given.data, given.images, "cpu")
-    publish(
-        given.name, kept_rows(given.name, [*sound, *zoo], partial(measure, given=given, images=images, labels=labels))
-    )
+    eps = given.eps / 255
+    publish(given.name, kept_rows(given.name, [*sound, *zoo], measure))

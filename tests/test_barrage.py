@@ -11,7 +11,7 @@ import torch
 from scipy import stats
 from transforms.oracle import photos
 
-from squall import Barrage, transforms
+from squall import Barrage, InputError, transforms
 from squall.defenses.barrage import Draw
 from squall.runtime import seeding
 
@@ -205,5 +205,5 @@ def test_numba_waits_until_a_kernel_is_needed():
     ],
 )
 def test_mistakes_name_their_cure(mistake, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         mistake()

@@ -229,3 +229,15 @@ def test_the_demo_shows_that_adversarial_training_helps(tmp_path):
     assert min(results["cni"].robust.value, results["adversarial"].robust.value) > results["plain"].robust.value + 0.15
     assert [results[name].random for name in demo.MODELS] == [False, False, True]
     assert 'href="./cni/audit/report.html"' in (tmp_path / "demo" / "report.html").read_text()
+
+
+def test_a_fault_that_is_not_the_users_keeps_its_traceback(squall_command, monkeypatch):
+    monkeypatch.setattr("squall.evaluation.audit.conclude", lambda *_: int("fault"))
+    with pytest.raises(ValueError, match="fault"):
+        squall_command(*AUDIT, "--out", "run")
+
+
+def test_a_refusal_shows_its_traceback_when_asked(squall_command):
+    assert squall_command(*AUDIT, "--out", "run", "--norm", "l7")[0] == 2
+    with pytest.raises(squall.InputError, match="l7"):
+        squall_command("--traceback", *AUDIT, "--out", "run", "--norm", "l7")

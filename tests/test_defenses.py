@@ -68,5 +68,5 @@ def test_smoothing_abstains_on_a_tie_even_when_a_batch_shares_its_draw():
     ],
 )
 def test_bad_settings_are_refused(build, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(squall.InputError, match=message):
         build(coin_model(0.5))

@@ -115,9 +115,9 @@ def test_a_model_that_reseeds_gets_no_certificate_on_its_boundary():
 
 def test_too_few_draws_for_alpha_are_refused():
     smoothed = squall.Smoothing(NET, sigma=0.001)
-    with pytest.raises(ValueError, match=r"draws=9 would abstain on every image.*give 10"):
+    with pytest.raises(squall.InputError, match=r"draws=9 would abstain on every image.*give 10"):
         smoothed.certify(IMAGES, draws=9)
-    with pytest.raises(ValueError, match="give 11"):
+    with pytest.raises(squall.InputError, match="give 11"):
         smoothed.predict(IMAGES, draws=10)
     assert (smoothed.certify(IMAGES, draws=10).classes >= 0).all()
     assert (smoothed.predict(IMAGES, draws=11) >= 0).all()

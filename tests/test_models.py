@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+from squall import InputError
 from squall.data import Resize, read_image
 from squall.models import open_model
 from squall.nets import registry
@@ -81,7 +82,7 @@ def test_a_package_is_found_in_the_working_folder(tmp_path, monkeypatch):
     ],
 )
 def test_faults_in_a_file_are_one_message(tmp_path, text, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         open_model(write_model(tmp_path, text))
 
 
@@ -101,7 +102,7 @@ def test_faults_in_a_file_are_one_message(tmp_path, text, message):
     ],
 )
 def test_bad_requests_are_refused(spec, options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         open_model(spec, **options)
 
 
@@ -127,7 +128,7 @@ def test_a_run_brings_its_weights_resize_and_classes(tmp_path):
 
 
 def test_a_folder_that_is_not_a_run_is_refused(tmp_path):
-    with pytest.raises(ValueError, match=r"config\.json does not exist"):
+    with pytest.raises(InputError, match=r"config\.json does not exist"):
         open_model(str(tmp_path))
 
 
@@ -136,7 +137,7 @@ def test_a_folder_that_is_not_a_run_is_refused(tmp_path):
     [(125, 60, "divide"), (0.5, 0, "above 0"), ((0, 0), (1, 1, 1), "each channel"), ("0.5", 1, "finite number")],
 )
 def test_bad_normalisation_is_refused(mean, std, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         Normalize(mean, std)
 
 
@@ -174,7 +175,7 @@ def test_of_timms_weights_just_those_trained_on_no_classes_give_embeddings():
 
 def test_a_clip_tower_serves_only_under_a_new_head():
     name = "vit_xsmall_patch16_clip_224.tinyclip_yfcc15m"
-    with pytest.raises(ValueError, match="embedding and has no classifier"):
+    with pytest.raises(InputError, match="embedding and has no classifier"):
         timm_classifier(name, pretrained=False)
     assert timm_classifier(name, pretrained=False, classes=3).module[1].num_classes == 3
     assert timm_classifier(name, pretrained=False, any_head=True).classes is None
@@ -231,13 +232,13 @@ class TestTransformers:
         assert classes[:2] == ["background", "tench, Tinca tinca"]
 
     def test_a_head_of_no_classes_is_refused(self, save):
-        with pytest.raises(ValueError, match="gives features"):
+        with pytest.raises(InputError, match="gives features"):
             open_model(save("ViTImageProcessor", {}, num_labels=0)[0])
 
     def test_steps_that_cannot_be_reproduced_are_refused(self, save):
-        with pytest.raises(ValueError, match="cannot reproduce"):
+        with pytest.raises(InputError, match="cannot reproduce"):
             open_model(save("ViTImageProcessor", {"rescale_factor": 1})[0])
 
     def test_a_backbone_without_a_trained_head_is_refused(self, save):
-        with pytest.raises(ValueError, match="no trained weights for classifier"):
+        with pytest.raises(InputError, match="no trained weights for classifier"):
             open_model(save("ViTImageProcessor", {}, "ResNetModel")[0])

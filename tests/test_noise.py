@@ -156,7 +156,7 @@ def test_flat_images_give_finite_gradients_in_any_precision(dtype):
 
 def test_another_resolution_is_refused():
     noisy = squall.inject_noise(nn.Conv2d(1, 2, 3), into="activations", example=torch.rand(1, 1, 8, 8))
-    with pytest.raises(ValueError, match=r"training resolution.*\(2, 7, 7\)"):
+    with pytest.raises(squall.InputError, match=r"training resolution.*\(2, 7, 7\)"):
         noisy(torch.rand(1, 1, 9, 9))
 
 
@@ -174,5 +174,5 @@ def test_another_resolution_is_refused():
     ],
 )
 def test_mistakes_name_their_cure(make, arguments, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(squall.InputError, match=message):
         squall.inject_noise(make(), **arguments)

@@ -49,7 +49,7 @@ def test_tiny_gradients_keep_their_direction():
 
 @pytest.mark.parametrize(("eps", "message"), [(8, "did you mean 8/255"), (-1, "at least 0"), (float("nan"), "finite")])
 def test_impossible_radii_are_refused(eps, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(squall.InputError, match=message):
         Linf(eps)
 
 
@@ -73,5 +73,5 @@ def test_a_threat_of_the_users_own_is_attacked_stored_and_told_from_its_parent(t
     assert result.robust.value == pytest.approx(float((margin(model(images), labels) + reach < 0).float().mean()))
     assert (str(result.threat), result.threat.norm, result.trusted) == ("TopRow 0.1", "TopRow", True)
     assert "TopRow 0.1" in (tmp_path / "report.html").read_text()
-    with pytest.raises(ValueError, match="threat was"):
+    with pytest.raises(squall.InputError, match="threat was"):
         squall.audit(model, images, labels, threat=Linf(0.1), out=tmp_path, effort="thorough")

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from squall.core.errors import InputError
 from squall.core.version import VERSION
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "L2",
     "Barrage",
     "Ensemble",
+    "InputError",
     "Linf",
     "Result",
     "Smoothing",

@@ -148,5 +148,5 @@ def test_apgd_checks_at_the_published_steps():
     ],
 )
 def test_mistakes_are_named(call, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(squall.InputError, match=message):
         call(*linear())

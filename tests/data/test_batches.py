@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
 
+from squall import InputError
 from squall.data import Batches, batches, open_data
 
 BYTES = torch.from_numpy(noise(11))
@@ -87,7 +88,7 @@ def test_a_loader_keeps_its_collation_and_leaves_the_generator_alone():
 
 def test_a_fault_in_the_last_image_is_found_up_front(monkeypatch):
     monkeypatch.setattr(batches, "CHECKED_VALUES", 200)
-    with pytest.raises(ValueError, match="outside"):
+    with pytest.raises(InputError, match="outside"):
         Batches(torch.cat([IMAGES[:10], IMAGES[10:] - 1]), LABELS)
 
 
@@ -115,5 +116,5 @@ def test_a_fault_in_the_last_image_is_found_up_front(monkeypatch):
     ],
 )
 def test_mistakes_are_named(arguments, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         list(Batches(*arguments).chunks(4))

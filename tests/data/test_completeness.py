@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from data.samples import noise, put, write_folders, write_parquet, write_tree
 
+from squall import InputError
 from squall.data import open_data
 
 
@@ -30,7 +31,7 @@ class TestQuotes:
         ],
     )
     def test_a_stray_one_does_not_swallow_rows(self, opened, notes, layout):
-        with pytest.raises(ValueError, match="line 3, has a quote that is not closed"):
+        with pytest.raises(InputError, match="line 3, has a quote that is not closed"):
             opened(notes, **layout)
 
     def test_proper_ones_are_fine(self, opened):
@@ -46,13 +47,13 @@ class TestFolders:
     @pytest.mark.parametrize("to_itself", [False, True])
     def test_a_link_that_leads_nowhere_is_named(self, pets, link, to_itself):
         (pets / link).symlink_to(pets / (link if to_itself else "gone"))
-        with pytest.raises(ValueError, match=f"{link} is a link"):
+        with pytest.raises(InputError, match=f"{link} is a link"):
             open_data(pets)
 
     @pytest.mark.parametrize("target", ["val/1", "val", "."])
     def test_a_loop_is_named(self, pets, target):
         (pets / "val/1/again").symlink_to(pets / target)
-        with pytest.raises(ValueError, match=r"again.* leads back to"):
+        with pytest.raises(InputError, match=r"again.* leads back to"):
             open_data(pets)
 
     def test_sound_links_are_followed(self, pets):
@@ -67,21 +68,21 @@ class TestFolders:
             return real(path)
 
         monkeypatch.setattr(os, "scandir", scandir)
-        with pytest.raises(ValueError, match=r"Permission denied.*val/1"):
+        with pytest.raises(InputError, match=r"Permission denied.*val/1"):
             open_data(pets)
 
     @pytest.mark.parametrize(
         ("file", "message"), [("val/2/scan.dcm", "val/2 holds no images"), ("val/b.png", r"b\.png is in no class")]
     )
     def test_a_class_without_images_or_an_image_without_a_class_is_named(self, pets, file, message):
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(InputError, match=message):
             open_data(write_tree(pets, file))
 
 
 class TestParquet:
     def test_a_missing_shard_is_refused(self, tmp_path):
         file = write_parquet(tmp_path / "test-00001-of-00002.parquet", noise(1), [0])
-        with pytest.raises(ValueError, match="1 of the 2 shards"):
+        with pytest.raises(InputError, match="1 of the 2 shards"):
             open_data(tmp_path)
         assert len(open_data(file)) == 1
 
@@ -89,7 +90,7 @@ class TestParquet:
     def test_a_link_that_leads_nowhere_is_named(self, tmp_path, link):
         write_parquet(tmp_path / "val/0.parquet", noise(1), [0])
         (tmp_path / link).symlink_to("gone")
-        with pytest.raises(ValueError, match=f"{link} is a link"):
+        with pytest.raises(InputError, match=f"{link} is a link"):
             open_data(tmp_path)
 
 

@@ -8,6 +8,7 @@ from data.samples import WRITERS, noise, picture, png, put, write_csv, write_fol
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from squall import InputError
 from squall.data import Resize, open_data, parquet
 
 
@@ -39,14 +40,14 @@ def test_every_format_resizes_alike(tmp_path, form):
     [("set.pkl", "pickle"), ("set.xlsx", "no format"), ("set.npz", "not a whole"), ("set.parquet", "not a whole")],
 )
 def test_other_files_are_refused(tmp_path, name, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         open_data(put(tmp_path / name, b"something else"))
 
 
 def test_a_missing_source_and_an_unknown_split_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="nowhere does not exist"):
+    with pytest.raises(InputError, match="nowhere does not exist"):
         open_data(tmp_path / "nowhere")
-    with pytest.raises(ValueError, match="split='dev'"):
+    with pytest.raises(InputError, match="split='dev'"):
         open_data(tmp_path, "dev")
 
 
@@ -68,7 +69,7 @@ class TestFolders:
 
     def test_training_images_never_stand_in_for_test_images(self, tmp_path):
         write_folders(tmp_path / "train", noise(2), [0, 1])
-        with pytest.raises(ValueError, match="no test split"):
+        with pytest.raises(InputError, match="no test split"):
             open_data(tmp_path, "test")
 
     def test_a_class_may_be_called_train(self, tmp_path):
@@ -76,9 +77,9 @@ class TestFolders:
 
     def test_a_folder_too_high_or_too_low_is_refused(self, tmp_path):
         write_folders(tmp_path / "pets", noise(2), [0, 1])
-        with pytest.raises(ValueError, match=r"did you mean .*pets"):
+        with pytest.raises(InputError, match=r"did you mean .*pets"):
             open_data(tmp_path)
-        with pytest.raises(ValueError, match="no class folders"):
+        with pytest.raises(InputError, match="no class folders"):
             open_data(tmp_path / "pets/0")
 
 
@@ -120,7 +121,7 @@ class TestCsv:
         ],
     )
     def test_faults_are_named(self, opened, text, message):
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(InputError, match=message):
             opened(text)
 
     def test_a_split_column_chooses_the_rows(self, opened):
@@ -128,7 +129,7 @@ class TestCsv:
         assert [opened(text, split).labels.tolist() for split in ("train", "test")] == [[0], [5]]
 
     def test_other_encodings_are_refused(self, tmp_path):
-        with pytest.raises(ValueError, match="save it as UTF-8"):
+        with pytest.raises(InputError, match="save it as UTF-8"):
             open_data(put(tmp_path / "set.csv", "file,label\n".encode("utf-16")))
 
     def test_a_folder_stands_for_its_labels_csv(self, tmp_path):
@@ -157,13 +158,13 @@ class TestParquet:
 
     def test_shards_with_other_classes_are_refused(self, repository):
         write_parquet(repository / "data/train-00002.parquet", noise(1), [0], ["cat", "dog"])
-        with pytest.raises(ValueError, match="other columns or classes"):
+        with pytest.raises(InputError, match="other columns or classes"):
             open_data(repository, "train")
 
     def test_the_label_column_may_have_another_name(self, tmp_path):
         assert len(open_data(write_parquet(tmp_path / "a.parquet", noise(1), [0], label="fine_label"))) == 1
         assert len(open_data(write_parquet(tmp_path / "b.parquet", noise(1), [0], ["cat"], label="pet"))) == 1
-        with pytest.raises(ValueError, match="has the columns img, pet"):
+        with pytest.raises(InputError, match="has the columns img, pet"):
             open_data(write_parquet(tmp_path / "c.parquet", noise(1), [0], label="pet"))
 
     @pytest.mark.parametrize("limit", ["CACHE_BYTES", "LARGE_GROUP_BYTES"])
@@ -193,7 +194,7 @@ class TestNpz:
         images = np.random.default_rng(0).random((2, 3, 6, 5), np.float32)
         data = open_data(write_npz(tmp_path / "a.npz", images, [0, 1]))
         assert np.array_equal(data[1][0], images[1])
-        with pytest.raises(ValueError, match="uint8 would round"):
+        with pytest.raises(InputError, match="uint8 would round"):
             data.read([0])
 
     @pytest.mark.parametrize(("stored", "wanted"), [(1, 3), (3, 1), (3, 3)])
@@ -218,5 +219,5 @@ class TestNpz:
         ],
     )
     def test_faults_are_named(self, tmp_path, images, labels, message):
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(InputError, match=message):
             open_data(write_npz(tmp_path / "a.npz", images, labels))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from data.samples import noise, png, put, write_parquet, write_tree
 
+from squall import InputError
 from squall.data import open_data
 
 pytestmark = pytest.mark.usefixtures("hub_cache")
@@ -55,13 +56,13 @@ def test_splits_inside_a_zip_file_are_not_pooled(root):
 )
 def test_a_zip_file_whose_classes_are_unclear_is_refused(root, names, message):
     write_zip(root / "images.zip", names)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         open_data(f"hf:{root}", "train")
 
 
 def test_a_zip_file_that_has_gone_is_named(root):
     file = write_parquet(root / "a.parquet", noise(1), [0], img=[{"bytes": None, "path": "zip://a.png::gone.zip"}])
-    with pytest.raises(ValueError, match=r"a\.png in .*gone\.zip cannot be read"):
+    with pytest.raises(InputError, match=r"a\.png in .*gone\.zip cannot be read"):
         open_data(file).read([0])
 
 

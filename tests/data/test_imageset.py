@@ -3,6 +3,7 @@ import pytest
 import torch
 from data.samples import WRITERS, noise, png, put, write_folders, write_npz
 
+from squall import InputError
 from squall.data import Resize, digits, open_data
 
 
@@ -20,7 +21,7 @@ def test_grey_files_in_a_colour_set_become_rgb(tmp_path):
 
 def test_mixed_sizes_need_a_resize(tmp_path):
     write_folders(tmp_path, [noise(1)[0], noise(1, 9, 9)[0]], [0, 1])
-    with pytest.raises(ValueError, match=r"0/000\.png is 6 x 5 and 1/001\.png is 9 x 9.*--size"):
+    with pytest.raises(InputError, match=r"0/000\.png is 6 x 5 and 1/001\.png is 9 x 9.*--size"):
         open_data(tmp_path).read([1])
     assert open_data(tmp_path, resize=Resize((4, 4))).read([0, 1]).shape == (2, 3, 4, 4)
 
@@ -30,7 +31,7 @@ def test_a_broken_image_spoils_only_its_own_read(tmp_path):
     put(tmp_path / "1/cut.png", png(noise(1)[0])[:70])
     data = open_data(tmp_path)
     assert np.array_equal(data.read([0]), noise(1))
-    with pytest.raises(ValueError, match=r"1/cut\.png"):
+    with pytest.raises(InputError, match=r"1/cut\.png"):
         data.read([1])
 
 
@@ -45,7 +46,7 @@ def test_subsets_keep_everything_in_step(tmp_path):
     part = data.subset(torch.tensor([4, 1, 3])).subset([2, 0])
     assert (part.names, part.labels.tolist(), part.targets.tolist()) == (["row 3", "row 4"], [3, 4], [8, 9])
     assert np.array_equal(part.read([0, 1]), noise(5)[3:])
-    with pytest.raises(ValueError, match="whole numbers"):
+    with pytest.raises(InputError, match="whole numbers"):
         data.subset(data.labels > 2)
 
 
@@ -60,7 +61,7 @@ def test_samples_are_seeded_proportional_and_unbiased(tmp_path):
     chances = [np.mean([name in sample.names for sample in samples]) for name in data.names]
     assert chances == pytest.approx([0.2] * 40, abs=0.05)
     assert len(data.sample(41, 0)) == 40
-    with pytest.raises(ValueError, match="limit=0"):
+    with pytest.raises(InputError, match="limit=0"):
         data.sample(0, 0)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from data.samples import WRITERS, noise, write_csv, write_folders, write_npz, write_parquet
 
+from squall import InputError
 from squall.data import open_data
 from squall.reports.exports import write_pngs
 from squall.runtime.files import write_json
@@ -61,18 +62,18 @@ def test_wordnet_ids_meet_names_in_a_small_model(labelled):
 
 @pytest.mark.parametrize(("name", "options"), [("crane", "134 .* or 517"), ("maillot", "638 .* or 639")])
 def test_ambiguous_names_are_refused(labelled, imagenet, name, options):
-    with pytest.raises(ValueError, match=options):
+    with pytest.raises(InputError, match=options):
         labelled([name], classes=imagenet)
 
 
 def test_an_unknown_name_gets_a_suggestion(labelled):
-    with pytest.raises(ValueError, match=r"'horses' is not among .* did you mean 'horse'"):
+    with pytest.raises(InputError, match=r"'horses' is not among .* did you mean 'horse'"):
         labelled(["horses"], classes=["cat", "horse"])
 
 
 def test_only_training_makes_up_an_order(labelled, tmp_path):
     assert labelled(["dog", "cat"], "train").mapping == {"cat": 0, "dog": 1}
-    with pytest.raises(ValueError, match=r"classes\.txt"):
+    with pytest.raises(InputError, match=r"classes\.txt"):
         labelled(["dog", "cat"], "test")
     (tmp_path / "classes.txt").write_text("dog\neel\ncat\n")
     assert labelled(["dog", "cat"], "test").labels.tolist() == [0, 2]
@@ -80,15 +81,15 @@ def test_only_training_makes_up_an_order(labelled, tmp_path):
 
 
 def test_labels_counted_from_one_are_refused(labelled):
-    with pytest.raises(ValueError, match="counted from 1"):
+    with pytest.raises(InputError, match="counted from 1"):
         labelled([1, 3], classes=["a", "b", "c"])
-    with pytest.raises(ValueError, match="counted from 1"):
+    with pytest.raises(InputError, match="counted from 1"):
         labelled([1, 2, 3], "train")
     assert labelled([1, 2], classes=["a", "b", "c"]).labels.tolist() == [1, 2]
 
 
 def test_a_negative_label_is_refused(labelled):
-    with pytest.raises(ValueError, match="a label is -1"):
+    with pytest.raises(InputError, match="a label is -1"):
         labelled([0, -1])
 
 
@@ -96,7 +97,7 @@ def test_stored_names_are_translated(tmp_path):
     file = write_parquet(tmp_path / "set.parquet", noise(2), [0, 2], ["cat", "unused", "dog"])
     data = open_data(file, classes=["dog", "cat"])
     assert (data.labels.tolist(), data.mapping) == ([1, 0], {"cat": 1, "dog": 0})
-    with pytest.raises(ValueError, match="'cat' is not among"):
+    with pytest.raises(InputError, match="'cat' is not among"):
         open_data(file, classes=["car", "bus", "van"])
 
 
@@ -120,7 +121,7 @@ class TestNumbersAsNames:
 
     def test_only_training_may_take_their_order(self, stored):
         assert open_data(stored, "train").classes == SORTED_AS_TEXT
-        with pytest.raises(ValueError, match=r"class 2 is called '10'.*classes\.txt"):
+        with pytest.raises(InputError, match=r"class 2 is called '10'.*classes\.txt"):
             open_data(stored, "test")
 
     def test_in_their_own_places_they_need_no_class_list(self, tmp_path):
@@ -128,7 +129,7 @@ class TestNumbersAsNames:
 
     def test_one_number_is_no_spelling_of_another(self, tmp_path):
         file = write_npz(tmp_path / "a.npz", noise(1), [9], classes=[*range(9), 10])
-        with pytest.raises(ValueError, match="'10' is not among"):
+        with pytest.raises(InputError, match="'10' is not among"):
             open_data(file, classes=list(map(str, range(10))))
 
     def test_leading_zeros_do_not_turn_them_into_places(self, labelled):
@@ -144,7 +145,7 @@ def test_the_list_beside_the_data_says_what_its_numbers_mean(labelled, tmp_path)
 @pytest.mark.parametrize("form", WRITERS)
 def test_ids_are_not_taken_for_a_million_classes(tmp_path, form):
     source = WRITERS[form](tmp_path, noise(2), [1355868, 1355920])
-    with pytest.raises(ValueError, match=r"1355920 is past the limit of 200,000.*classes\.txt"):
+    with pytest.raises(InputError, match=r"1355920 is past the limit of 200,000.*classes\.txt"):
         open_data(source, "train")
     (tmp_path / "classes.txt").write_text("1355920\n1355868\n")
     assert open_data(source, "train").labels.tolist() == [1, 0]
@@ -194,7 +195,7 @@ class TestLargerHeads:
         classes = ["background", *imagenet]
         assert labelled([0, 999], classes=classes).labels.tolist() == [1, 1000]
         assert labelled([1, 1000], classes=classes).labels.tolist() == [1, 1000]
-        with pytest.raises(ValueError, match=r"1 could be its 'tench.* or ImageNet-1k's 'goldfish"):
+        with pytest.raises(InputError, match=r"1 could be its 'tench.* or ImageNet-1k's 'goldfish"):
             labelled([1, 999], classes=classes)
         assert labelled([1, 999], classes=[*imagenet, "reject"]).labels.tolist() == [1, 999]
 
@@ -207,18 +208,18 @@ class TestLargerHeads:
 
     @pytest.mark.parametrize("label", ["teddy", "teddy, teddy bear", "n04399382"])
     def test_a_teddy_bear_is_no_chemise(self, labelled, wide, label):
-        with pytest.raises(ValueError, match=r"teddy bear\), for which this model has no output"):
+        with pytest.raises(InputError, match=r"teddy bear\), for which this model has no output"):
             labelled([label], classes=wide.label_descriptions())
 
     def test_ids_find_their_own_class_and_small_numbers_are_refused(self, labelled, wide):
         ids, classes = ["n03126707", "n02012849"], wide.label_descriptions()
         assert [wide.label_names()[number] for number in labelled(ids, classes=classes).labels] == ids
-        with pytest.raises(ValueError, match="11,221 outputs"):
+        with pytest.raises(InputError, match="11,221 outputs"):
             labelled([0, 850], classes=classes)
 
     @pytest.mark.parametrize(
         ("label", "other"), [("n04399382", "chemise, shimmy, shift, slip, teddy"), ("n02012849", "n03126707")]
     )
     def test_one_shared_word_is_no_match_in_any_model(self, labelled, label, other):
-        with pytest.raises(ValueError, match="not among"):
+        with pytest.raises(InputError, match="not among"):
             labelled([label], classes=["tench", other])

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from squall import InputError
 from squall.data import Resize, open_data, read_image
 
 
@@ -56,7 +57,7 @@ def test_a_tiff_in_which_zero_is_white_is_not_inverted(tmp_path, level, kind):
 @pytest.mark.parametrize("level", [-1, 70_000])
 def test_integers_that_are_no_levels_of_grey_are_refused(tmp_path, level):
     Image.new("I", (2, 2), level).save(tmp_path / "a.tif")
-    with pytest.raises(ValueError, match=rf"a\.tif .* from {level} to"):
+    with pytest.raises(InputError, match=rf"a\.tif .* from {level} to"):
         read_image(tmp_path / "a.tif")
 
 
@@ -96,12 +97,12 @@ def test_malformed_exif_does_not_hide_the_image(tmp_path, name, exif, shape):
 
 @pytest.mark.parametrize("content", [png(noise(1, 40, 40)[0])[:900], b"", b"<html>"], ids=["cut", "empty", "text"])
 def test_a_broken_file_is_named(tmp_path, content):
-    with pytest.raises(ValueError, match=r"broken\.png cannot be read"):
+    with pytest.raises(InputError, match=r"broken\.png cannot be read"):
         read_image(put(tmp_path / "broken.png", content))
 
 
 def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(ValueError, match=r"gone\.png does not exist"):
+    with pytest.raises(InputError, match=r"gone\.png does not exist"):
         read_image(tmp_path / "gone.png")
 
 
@@ -111,7 +112,7 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     small = png(noise(1)[0])
     header = b"IHDR" + struct.pack(">II", side, side) + small[24:29]
     forged = small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]
-    with pytest.raises(ValueError, match=r"huge\.png is over the limit of 100 megapixels"):
+    with pytest.raises(InputError, match=r"huge\.png is over the limit of 100 megapixels"):
         read_image(put(tmp_path / "huge.png", forged))
 
 
@@ -137,15 +138,15 @@ def test_resize_equals_timms_evaluation_transform(shape, size, crop, interpolati
 )
 def test_a_strip_that_would_be_scaled_to_a_huge_image_is_refused(tmp_path, width, side, limit):
     strip, resize = noise(1, 1, width), Resize((side, side))
-    with pytest.raises(ValueError, match=rf"strip\.png .*limit of {limit}"):
+    with pytest.raises(InputError, match=rf"strip\.png .*limit of {limit}"):
         read_image(put(tmp_path / "strip.png", png(strip[0])), resize)
-    with pytest.raises(ValueError, match=f"row 0 .*limit of {limit}"):
+    with pytest.raises(InputError, match=f"row 0 .*limit of {limit}"):
         open_data(write_npz(tmp_path / "a.npz", strip, [0]), resize=resize).load([0])
     assert read_image(tmp_path / "strip.png", Resize((8, 8), squash=True)).shape == (3, 8, 8)
 
 
 def test_a_huge_size_is_refused():
-    with pytest.raises(ValueError, match="limit of 4,096 pixels"):
+    with pytest.raises(InputError, match="limit of 4,096 pixels"):
         Resize((100_000, 100_000))
 
 
@@ -159,5 +160,5 @@ def test_resize_survives_json():
     [({"size": 8}, "size=8"), ({"size": (0, 8)}, "height=0"), ({"crop": 87.5}, "crop"), ({"channels": 4}, "channels")],
 )
 def test_a_bad_resize_is_refused(settings, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         Resize(**{"size": (8, 8), **settings})

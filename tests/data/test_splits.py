@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from data.samples import noise, put, write_npz, write_parquet, write_tree
 
+from squall import InputError
 from squall.data import open_data
 
 NAMES = [
@@ -77,7 +78,7 @@ def test_every_format_knows_the_same_names(tmp_path, write, parts):
     ],
 )
 def test_no_format_guesses_at_the_test_split(tmp_path, write, parts, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         open_data(write(tmp_path, parts))
 
 
@@ -85,7 +86,7 @@ def test_no_format_guesses_at_the_test_split(tmp_path, write, parts, message):
 class TestColumns:
     @pytest.mark.parametrize("cell", ["tset", ""])
     def test_a_cell_that_names_no_split_is_refused(self, tmp_path, write, cell):
-        with pytest.raises(ValueError, match=f"(line 4|row 2), has '{cell}'"):
+        with pytest.raises(InputError, match=f"(line 4|row 2), has '{cell}'"):
             open_data(write(tmp_path, ["train", "test", cell]))
 
     def test_letter_case_does_not_matter(self, tmp_path, write):
@@ -96,7 +97,7 @@ class TestColumns:
         assert both(write(tmp_path, ["indoor", "outdoor"], "subset")) == [[0, 1], [0, 1]]
 
     def test_a_flag_is_refused(self, tmp_path, write):
-        with pytest.raises(ValueError, match="may mark its splits in `is_valid`"):
+        with pytest.raises(InputError, match="may mark its splits in `is_valid`"):
             open_data(write(tmp_path, [False, True], "is_valid"))
 
 
@@ -110,7 +111,7 @@ def test_the_rows_of_a_column_keep_their_images_and_targets(tmp_path):
 
 def test_a_csv_that_lists_the_folders_of_two_splits_is_refused(tmp_path):
     write_tree(tmp_path, "train/a.png", "test/b.png")
-    with pytest.raises(ValueError, match="add a `split` column"):
+    with pytest.raises(InputError, match="add a `split` column"):
         open_data(put(tmp_path / "labels.csv", b"file,label\ntrain/a.png,0\ntest/b.png,1\n"))
 
 
@@ -137,7 +138,7 @@ class TestParquetFiles:
         assert open_data(tmp_path).labels.tolist() == [0, 1]
 
     def test_files_with_unknown_names_are_refused(self, tmp_path):
-        with pytest.raises(ValueError, match="could be splits or shards"):
+        with pytest.raises(InputError, match="could be splits or shards"):
             open_data(in_parquet_files(tmp_path, ["fit", "check"]))
 
 
@@ -165,13 +166,13 @@ class TestFolders:
     def test_what_may_be_a_split_is_never_a_class(self, tmp_path, folders):
         write_tree(tmp_path, *(f"{folder}/a.png" for folder in folders))
         for classes in (None, ["cat", "dog"]):
-            with pytest.raises(ValueError, match="could be classes or splits"):
+            with pytest.raises(InputError, match="could be classes or splits"):
                 open_data(tmp_path, "train", classes=classes)
 
     def test_a_class_list_settles_that_train_is_a_class(self, tmp_path):
         classes = ["bus", "car", "train"]
         write_tree(tmp_path, *(f"{name}/{time}/a.png" for name in classes for time in ("day", "night")))
-        with pytest.raises(ValueError, match=r"could be classes or splits.*classes\.txt"):
+        with pytest.raises(InputError, match=r"could be classes or splits.*classes\.txt"):
             open_data(tmp_path, "train")
         (tmp_path / "classes.txt").write_text("\n".join(classes))
         assert open_data(tmp_path, "train").labels.tolist() == [0, 0, 1, 1, 2, 2]

@@ -164,7 +164,7 @@ def test_uint8_is_scaled_and_rounding_error_is_accepted():
 def test_bad_input_is_named(change, message):
     model, images, labels = linear()
     arguments = {"model": model, "images": images, "labels": labels, "threat": THREAT}
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(squall.InputError, match=message):
         squall.audit(**arguments | change(model, images, labels))
 
 
@@ -173,7 +173,7 @@ def test_an_attack_that_cheats_is_caught():
         def climb(self, task):
             return 1 - task.images
 
-    with pytest.raises(ValueError, match="an attack left L∞"):
+    with pytest.raises(squall.InputError, match="an attack left L∞"):
         squall.audit(*linear(), threat=THREAT, attack=Cheat())
 
 

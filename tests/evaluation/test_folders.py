@@ -65,7 +65,7 @@ def test_a_result_of_format_1_opens_with_its_figures(tmp_path):
 def test_a_later_format_is_refused(tmp_path):
     shutil.copytree(STORED, tmp_path / "later")
     (tmp_path / "later" / "result.json").write_text('{"format": 2}')
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+    with pytest.raises(squall.InputError, match=r"format 2.*upgrade"):
         squall.Result.load(tmp_path / "later")
 
 
@@ -110,14 +110,14 @@ def test_a_full_disk_at_any_write_loses_nothing(tmp_path, monkeypatch, writes):
 def test_other_settings_into_a_folder_are_refused(tmp_path, change, message):
     audit(tmp_path)
     before = figures(tmp_path)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(squall.InputError, match=message):
         audit(tmp_path, **change)
     assert figures(tmp_path) == before
 
 
 def test_another_programs_report_is_not_replaced(tmp_path):
     (tmp_path / "report.html").write_text("mine")
-    with pytest.raises(ValueError, match="already holds"):
+    with pytest.raises(squall.InputError, match="already holds"):
         audit(None).save(tmp_path)
     assert (tmp_path / "report.html").read_text() == "mine"
 
@@ -184,5 +184,5 @@ def test_a_comparison_pairs_images_and_refuses_others(tmp_path):
     )
     comparison.save(tmp_path)
     assert "<b>0.01" not in (tmp_path / "report.html").read_text()
-    with pytest.raises(ValueError, match="different images"):
+    with pytest.raises(squall.InputError, match="different images"):
         squall.compare(results | {"other": squall.audit(model, images.flip(0), labels.flip(0), threat=THREAT)})

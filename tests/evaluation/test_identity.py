@@ -42,9 +42,9 @@ def test_a_changed_attribute_is_named_and_a_counter_is_no_change(tmp_path, secre
     first.save(tmp_path)
     assert audit(model, tmp_path).robust == first.robust
     model.sigma = 0.3
-    with pytest.raises(ValueError, match=r"attribute sigma was 0\.1 and is now 0\.3"):
+    with pytest.raises(squall.InputError, match=r"attribute sigma was 0\.1 and is now 0\.3"):
         audit(model, tmp_path)
-    with pytest.raises(ValueError, match="attribute sigma"):
+    with pytest.raises(squall.InputError, match="attribute sigma"):
         audit(model).save(tmp_path)
     assert squall.Result.load(tmp_path).robust == first.robust
 
@@ -56,7 +56,7 @@ def test_other_code_under_the_same_name_is_refused(tmp_path):
     audit(NET, tmp_path, attack=attack(1))
     audit(NET, tmp_path, attack=attack(1))
     for other in (attack(-1), squall.attacks.PGD(2, loss=lambda logits, labels: logits[:, 0])):
-        with pytest.raises(ValueError, match="the attacks' code was different"):
+        with pytest.raises(squall.InputError, match="the attacks' code was different"):
             audit(NET, tmp_path, attack=other)
 
 
@@ -64,7 +64,7 @@ def test_barrages_that_exclude_other_transforms_differ(tmp_path):
     # With a depth of zero their answers are the same, so only their definitions can tell.
     first, second = (nn.Sequential(squall.Barrage(0, exclude=[name]), NET).eval() for name in ("jpeg", "fft"))
     audit(first, tmp_path)
-    with pytest.raises(ValueError, match="attribute exclude"):
+    with pytest.raises(squall.InputError, match="attribute exclude"):
         audit(second, tmp_path)
 
 
@@ -72,7 +72,7 @@ def test_barrages_that_exclude_other_transforms_differ(tmp_path):
 def test_an_upgrade_does_not_resume(tmp_path, monkeypatch, name, value):
     audit(NET, tmp_path)
     monkeypatch.setattr(audit_module, name, value)
-    with pytest.raises(ValueError, match=f"is now {value}"):
+    with pytest.raises(squall.InputError, match=f"is now {value}"):
         audit(NET, tmp_path)
 
 
@@ -89,7 +89,7 @@ def test_a_sweep_or_a_comparison_keeps_its_table(tmp_path):
         (lambda: sweep(0.3, [0.03], out=tmp_path / "sweep"), "values was"),
         (lambda: squall.compare({"a": theirs.results[0.01], "b": ours.results[0.01]}).save(tmp_path / "both"), "a: "),
     ]:
-        with pytest.raises(ValueError, match=words):
+        with pytest.raises(squall.InputError, match=words):
             other()
     assert before == [(tmp_path / name / "table.csv").read_text() for name in ("sweep", "both")]
     sweep(0.1, out=tmp_path / "sweep")
@@ -99,7 +99,7 @@ def test_a_second_command_into_a_busy_folder_is_refused_and_the_first_goes_on(tm
     refusals = []
 
     def second():
-        with pytest.raises(ValueError, match="another command is writing") as refusal:
+        with pytest.raises(squall.InputError, match="another command is writing") as refusal:
             audit(NET, tmp_path)
         refusals.append(refusal)
 

@@ -102,7 +102,7 @@ def test_the_attack_passes_a_detector_that_the_nearest_mistake_would_set_off():
 
 @pytest.mark.parametrize(("reject", "message"), [(3, "one of the model's 3 outputs"), (1, "have the label 1")])
 def test_a_wrong_reject_is_named(reject, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(squall.InputError, match=message):
         squall.audit(*linear(classes=3), threat=THREAT, reject=reject)
 
 
@@ -130,7 +130,7 @@ def test_candidates_compete_and_cast_doubt_if_they_win(tmp_path):
 )
 def test_candidates_that_are_not_these_images_are_refused(change, message):
     net, images, labels = linear()
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(squall.InputError, match=message):
         squall.audit(net, images, labels, threat=THREAT, candidates=change(images))
 
 

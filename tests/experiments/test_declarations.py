@@ -144,6 +144,6 @@ def test_a_run_needs_data_and_a_folder(squall_command):
     ],
 )
 def test_a_mistake_is_named_and_claims_no_folder(name, options, message, tmp_path):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(squall.InputError, match=message):
         reproduce(name, tmp_path / "missing.npz", tmp_path / "out", **options)
     assert not any(tmp_path.iterdir())

@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from squall import InputError
 from squall.evaluation.result import Result
 from squall.experiments import EXPERIMENTS, reproduce
 from squall.experiments.parts import Scale
@@ -119,7 +120,7 @@ def test_a_piece_of_work_belongs_to_one_process_at_a_time(tmp_path):
 
 def test_other_settings_into_a_folder_are_refused(table, parent):
     table("cni-steps")
-    with pytest.raises(ValueError, match="seed was 0 and is now 1"):
+    with pytest.raises(InputError, match="seed was 0 and is now 1"):
         reproduce("cni-steps", parent / "data.npz", parent / "cni-steps", scale="smoke", seed=1)
 
 

@@ -33,24 +33,24 @@ def test_damaged_and_foreign_checkpoints_are_refused(run):
     folder = run[1]
     config = json.loads((folder / "config.json").read_text())
     assert config["format"] == 1
-    with pytest.raises(ValueError, match="give the folder"):
+    with pytest.raises(squall.InputError, match="give the folder"):
         squall.load(folder / "model.safetensors")
     torch.save({}, folder / "model.safetensors")
-    with pytest.raises(ValueError, match="no pickles"):
+    with pytest.raises(squall.InputError, match="no pickles"):
         squall.load(folder)
     del config["model"]["barrage"]
     for change, message in [({"format": 2}, "upgrade Squall"), ({}, "model.barrage")]:
         (folder / "config.json").write_text(json.dumps(config | change))
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(squall.InputError, match=message):
             squall.load(folder)
 
 
 def test_a_module_of_ones_own_is_given_again_to_load(net, few, quick, tmp_path, no_curves, same_weights):
     trained = squall.train(net, few, "pni-w-resnet20", out=tmp_path, **quick)
     assert same_weights(squall.load(tmp_path, net), trained) and not same_weights(net, trained.net)
-    with pytest.raises(ValueError, match=r"net=YourNet\(\)"):
+    with pytest.raises(squall.InputError, match=r"net=YourNet\(\)"):
         squall.load(tmp_path)
-    with pytest.raises(ValueError, match="another network"):
+    with pytest.raises(squall.InputError, match="another network"):
         squall.load(tmp_path, nn.Linear(64, 10))
 
 

@@ -3,6 +3,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from squall import InputError
 from squall.cli.train import train
 from squall.runtime import files
 from squall.training.recipe import names
@@ -32,5 +33,5 @@ def test_it_trains_with_overrides_and_the_same_command_again_has_nothing_left_to
 
 @pytest.mark.parametrize(("words", "message"), [((), "needs --data and --out"), (("--set", "rank"), "key=value")])
 def test_mistakes(words, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         squall_train("cni-w-resnet20", *words)

@@ -58,14 +58,14 @@ def test_each_change_is_refused_by_name(data, tmp_path):
         (network(), TensorDataset(images, corrected), "the labelling was different"),
         (network(seed=1), data, "starting weights was different"),
     ]:
-        with pytest.raises(ValueError, match=words):
+        with pytest.raises(squall.InputError, match=words):
             squall.train(net, given, out=tmp_path, **PLAIN)
 
 
 def test_a_script_that_draws_new_weights_resumes_and_other_trained_ones_do_not(data, tmp_path, same_weights):
     with pytest.raises(KeyboardInterrupt):
         squall.train(network(), data, out=tmp_path, progress=stop_after_an_epoch, **PLAIN)
-    with pytest.raises(ValueError, match="starting weights"):
+    with pytest.raises(squall.InputError, match="starting weights"):
         squall.train(squall.train(network(), data, **PLAIN | {"epochs": 20}), data, out=tmp_path, **PLAIN)
     assert same_weights(
         squall.train(network(seed=1), data, out=tmp_path, **PLAIN), squall.train(network(), data, **PLAIN)
@@ -93,7 +93,7 @@ def test_a_model_without_its_state_is_kept(data, tmp_path, same_weights):
         squall.train(network(), data, out=tmp_path / "finished", progress=steps.append, **PLAIN), finished
     )
     assert len(steps) == 1
-    with pytest.raises(ValueError, match=r"state\.safetensors that resuming needs is gone"):
+    with pytest.raises(squall.InputError, match=r"state\.safetensors that resuming needs is gone"):
         squall.train(network(), data, out=tmp_path / "partial", **PLAIN)
 
 
@@ -122,7 +122,7 @@ def test_training_follows_the_models_own_class_order(pets, tmp_path):
     assert squall.score(trained, open_data(pets, classes=net.classes)).value == 1
     assert squall.load(tmp_path / "run", network(outputs=2)).classes == ["dog", "cat"]
     for call in (squall.train, lambda *given: squall.audit(*given, threat=squall.Linf(0))):
-        with pytest.raises(ValueError, match="class 0 is 'cat' in the data and 'dog' in the model"):
+        with pytest.raises(squall.InputError, match="class 0 is 'cat' in the data and 'dog' in the model"):
             call(net, open_data(pets, "train"))
 
 
@@ -143,5 +143,5 @@ def test_a_module_of_ones_own_is_not_recorded_as_the_recipes_network(data, tmp_p
 
 @pytest.mark.parametrize("setting", [{"width": 100_000}, {"net": "resnet6000002"}, {"noise": "weights", "rank": 10**6}])
 def test_a_network_past_the_limits_is_refused_before_it_is_built(data, setting):
-    with pytest.raises(ValueError, match="over the limit"):
+    with pytest.raises(squall.InputError, match="over the limit"):
         squall.train(None, data, **PLAIN | setting)

@@ -52,7 +52,7 @@ def test_data_too_large_to_hold_is_read_a_batch_at_a_time(net, folders, quick, m
 
 def test_class_folders_of_mixed_sizes_train_and_the_run_knows_its_classes(folders, quick, tmp_path, no_curves):
     Image.new("L", (30, 20)).save(folders / "even" / "large.png")
-    with pytest.raises(ValueError, match="differ in size"):
+    with pytest.raises(squall.InputError, match="differ in size"):
         squall.train(None, folders, **quick)
     squall.train(None, folders, size=12, net="resnet8", out=tmp_path / "run", **quick)
     run = open_model(str(tmp_path / "run"))
@@ -70,7 +70,7 @@ def test_a_timm_model_gets_a_new_head_and_is_then_adapted_on_loose_images(folder
 
 
 def test_a_loader_that_picks_its_own_images_is_refused(net, few):
-    with pytest.raises(ValueError, match="shuffles the data itself"):
+    with pytest.raises(squall.InputError, match="shuffles the data itself"):
         squall.train(net, DataLoader(TensorDataset(*few), sampler=SubsetRandomSampler(range(50))))
 
 

@@ -108,11 +108,11 @@ def test_a_full_disk_at_any_write_loses_nothing(net, few, quick, tmp_path, monke
 
 def test_other_settings_data_or_networks_are_refused(net, few, quick, tmp_path, no_curves):
     squall.train(net, few, out=tmp_path, **quick)
-    with pytest.raises(ValueError, match="epochs was 2 and is now 3"):
+    with pytest.raises(squall.InputError, match="epochs was 2 and is now 3"):
         squall.train(net, few, out=tmp_path, **quick | {"epochs": 3})
-    with pytest.raises(ValueError, match="data was"):
+    with pytest.raises(squall.InputError, match="data was"):
         squall.train(net, (1 - few[0], few[1]), out=tmp_path, **quick)
-    with pytest.raises(ValueError, match="network was"):
+    with pytest.raises(squall.InputError, match="network was"):
         squall.train(None, few, out=tmp_path, **quick)
 
 
@@ -231,7 +231,7 @@ def test_the_plan_uses_only_what_the_hardware_has_and_the_model_survives(make, h
 )
 def test_a_mistake_is_named_before_the_folder_is_claimed(change, message, net, few, tmp_path):
     arguments, settings = change(net, *few)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(squall.InputError, match=message):
         squall.train(*arguments, out=tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
 

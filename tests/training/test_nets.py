@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from squall import InputError
 from squall.nets.registry import build
 from squall.nets.resnet import ConvNorm
 
@@ -37,5 +38,5 @@ def test_folding_changes_neither_value_nor_gradient_and_yields_to_hooks():
     ("name", "message"), [("resnet18", r"6n \+ 2"), ("wrn-20-4", r"6n \+ 4"), ("vgg", "timm:NAME")]
 )
 def test_an_unknown_network_is_refused(name, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         build(name, classes=10)

@@ -51,7 +51,7 @@ def test_a_file_extends_a_file_beside_it_and_overrides_win(tmp_path):
 )
 def test_a_faulty_recipe_is_refused_by_name(tmp_path, text, message):
     (tmp_path / "mine.toml").write_text(text)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(squall.InputError, match=message):
         read_recipe(tmp_path / "mine.toml")
 
 

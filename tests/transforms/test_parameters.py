@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 from transforms.oracle import photos
 
-from squall import transforms
+from squall import InputError, transforms
 from squall.transforms import Coin, Integers, Transform, Uniform, broadcast
 
 N = 4000
@@ -189,5 +189,5 @@ MEDIAN, IMAGES = transforms.get("median"), torch.zeros(2, 3, 8, 8)
     ],
 )
 def test_mistakes_name_their_cure(mistake, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         mistake()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transforms.oracle import photos
 
+from squall import InputError
 from squall.reports.preview import CAPTION, COLUMNS, GAP, TILE, contact_sheet
 
 
@@ -26,7 +27,7 @@ def test_the_seed_alone_decides_the_sheet(tmp_path):
 
 
 def test_mistakes_name_their_cure(tmp_path):
-    with pytest.raises(ValueError, match=r"end it in \.png or \.jpg"):
+    with pytest.raises(InputError, match=r"end it in \.png or \.jpg"):
         contact_sheet(photos(8, 8)[0], tmp_path / "sheet.txt")
-    with pytest.raises(ValueError, match=r"one image as \(C, H, W\)"):
+    with pytest.raises(InputError, match=r"one image as \(C, H, W\)"):
         contact_sheet(photos(8, 8), tmp_path / "sheet.png")

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import TensorDataset
 from transforms.oracle import photos
 
-from squall import Barrage
+from squall import Barrage, InputError
 from squall.nets.surrogate import Surrogate
 from squall.training.surrogates import train_surrogates
 
@@ -72,7 +72,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path):
     for name in ("resumed", "whole"):
         train_surrogates(DATA, tmp_path / name, **QUICK)
     assert (tmp_path / "resumed/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
-    with pytest.raises(ValueError, match="steps was 2 and is now 3"):
+    with pytest.raises(InputError, match="steps was 2 and is now 3"):
         train_surrogates(DATA, tmp_path / "whole", **QUICK | {"steps": 3})
 
 
@@ -87,15 +87,15 @@ def test_all_transforms_train_on_one_channel_bytes(tmp_path):
 
 def test_mistakes_name_their_cure(trained, tmp_path):
     folder = trained[0]
-    with pytest.raises(ValueError, match=r"no network for color_precision, jpeg.*exclude them"):
+    with pytest.raises(InputError, match=r"no network for color_precision, jpeg.*exclude them"):
         Barrage(gradient="learned", surrogates=folder)
-    with pytest.raises(ValueError, match="does not exist"):
+    with pytest.raises(InputError, match="does not exist"):
         learned(tmp_path)
-    with pytest.raises(ValueError, match="different shapes"):
+    with pytest.raises(InputError, match="different shapes"):
         train_surrogates([(PATCHES[0], 0), (PATCHES[0, :, :4], 0)], tmp_path / "mixed")
-    with pytest.raises(ValueError, match=r"data set of \(image, label\)"):
+    with pytest.raises(InputError, match=r"data set of \(image, label\)"):
         train_surrogates(PATCHES, tmp_path / "bare")
     config = shutil.copytree(folder, tmp_path / "edited") / "config.json"
     config.write_text(config.read_text().replace('"grey_mix": 3', '"grey_mix": 4'))
-    with pytest.raises(ValueError, match="does not match its config for 'grey_mix'"):
+    with pytest.raises(InputError, match="does not match its config for 'grey_mix'"):
         learned(config.parent)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from squall import losses
 from squall.attacks.gradients import with_surrogate
 from squall.attacks.task import Task
+from squall.core.errors import InputError
 from squall.core.goals import Goal, Targeted
 from squall.core.threats import Threat, check_threat
 from squall.core.validation import as_images, as_labels, at_least, check_classes
@@ -45,7 +46,7 @@ class Attack(ABC):
     def __post_init__(self) -> None:
         at_least(1, steps=self.steps, draws=self.draws, restarts=self.restarts)
         if not callable(self.loss):
-            raise ValueError(f"loss={self.loss!r} must be a function of logits and labels, as squall.losses.margin is")
+            raise InputError(f"loss={self.loss!r} must be a function of logits and labels, as squall.losses.margin is")
 
     def __call__(
         self,

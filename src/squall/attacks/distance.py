@@ -12,6 +12,7 @@ from squall.attacks.gradients import Backprop
 from squall.attacks.loop import Reading, Walk, ascend
 from squall.attacks.rules import adam, cosine, from_tanh, to_tanh
 from squall.attacks.task import Task, select
+from squall.core.errors import InputError
 from squall.core.threats import L2, Linf, lengths, per_image, unit
 from squall.core.validation import at_least, positive
 
@@ -76,7 +77,7 @@ class LeastDistance(Attack):
     def within(self, task: Task) -> tuple[Tensor, Tensor]:
         """The nearest mistakes brought to the task's radius, and their distances before that."""
         if not isinstance(task.threat, L2):
-            raise ValueError(
+            raise InputError(
                 f"{type(self).__name__} measures L2 distances; use an L2 threat, or another attack, such as PGD"
             )
         points, distance = self.least(task)

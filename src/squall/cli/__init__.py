@@ -3,10 +3,12 @@
 import io
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 from squall.cli import barrage, demo, evaluate, predict, reproduce, train
+from squall.core.errors import InputError
 
 app = typer.Typer(
     help="Defend image classifiers with randomness, and measure how robust a randomized classifier really is.",
@@ -29,14 +31,25 @@ for command in (
     app.command()(command)
 
 
+@app.callback()
+def common(
+    context: typer.Context,
+    traceback: Annotated[bool, typer.Option("--traceback", help="Show where a refusal was raised.")] = False,
+) -> None:
+    context.ensure_object(dict)["traceback"] = traceback
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    """A user's mistake, or a fault of the disk, is one message and exit status 2."""
+    """A user's mistake, or a fault of the disk, is one message and exit status 2. Other errors keep their traceback."""
     for stream in (sys.stdout, sys.stderr):  # a pipe on Windows cannot encode every character
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    options: dict[str, bool] = {}
     try:
-        app(arguments, prog_name="squall")
-    except (ValueError, OSError) as error:
+        app(arguments, prog_name="squall", obj=options)
+    except (InputError, OSError) as error:
+        if options.get("traceback"):
+            raise
         cure = "; once that is mended, the same command resumes" if isinstance(error, OSError) else ""
         print(f"squall: {error}{cure}", file=sys.stderr)
         raise SystemExit(2) from None

@@ -7,6 +7,7 @@ import typer
 
 from squall.cli import display
 from squall.cli import options as o
+from squall.core.errors import InputError
 
 Size = Annotated[int | None, typer.Option(help="Resize and crop to this side first.")]
 
@@ -23,7 +24,7 @@ def preview(
 
     pixels = read_image(image)
     if out.exists() and out.samefile(image):
-        raise ValueError(f"--out would replace {image} itself; choose another file")
+        raise InputError(f"--out would replace {image} itself; choose another file")
     if side := size or (224 if max(pixels.shape) > 512 else None):
         pixels = read_image(image, Resize((side, side)))
     display.print_place("Contact sheet", contact_sheet(pixels / 255, out, seed))

@@ -9,6 +9,7 @@ import typer
 
 from squall.cli import display
 from squall.cli import options as o
+from squall.core.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -80,7 +81,7 @@ def audit(
     """Measure a classifier's accuracy under attack, and write a report."""
     floor = None if fail_under is None else o.number(fail_under, "--fail-under")
     if floor is not None and not 0 <= floor <= 1:
-        raise ValueError(f"--fail-under {fail_under} is not an accuracy in [0, 1]; did you mean {floor / 100:g}?")
+        raise InputError(f"--fail-under {fail_under} is not an accuracy in [0, 1]; did you mean {floor / 100:g}?")
 
     import squall
     from squall.runtime.processes import process_group
@@ -157,7 +158,7 @@ def sweep(
     from squall.runtime.processes import process_group
 
     if attack and len(attack) > 1:
-        raise ValueError("a sweep takes one --attack; run a sweep for each")
+        raise InputError("a sweep takes one --attack; run a sweep for each")
     with process_group(device) as group, display.progress_bar("Auditing", group.is_main) as progress:
         arguments = audit_arguments(context, group.device)
         arguments["attack"] = next(iter(arguments["attack"]), None)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from squall.core.errors import InputError
 from squall.core.numbers import fraction
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def number(text: str, name: str) -> float:
     try:
         value = fraction(text)
     except ValueError:
-        raise ValueError(f"{name} {text!r} is not a number; write it as in 0.5 or 8/255") from None
+        raise InputError(f"{name} {text!r} is not a number; write it as in 0.5 or 8/255") from None
     return int(value) if value.denominator == 1 else float(value)
 
 
@@ -91,7 +92,7 @@ def class_of(text: str | None, classes: list[str] | None) -> int | None:
     if text is None or text in (classes or ()):
         return None if text is None else (classes or []).index(text)
     if not text.isdecimal():
-        raise ValueError(f"--reject {text!r} is neither one of the model's class names nor an output's number")
+        raise InputError(f"--reject {text!r} is neither one of the model's class names nor an output's number")
     return int(text)
 
 
@@ -112,7 +113,7 @@ def attack_of(text: str, source: "torch.nn.Module | None") -> "Attack":
         settings[key] = LOSSES[value] if key == "loss" else number(value, key)
     if ATTACKS[name] is Transfer:
         if source is None:
-            raise ValueError("the transfer attack needs a second model; give it with --source")
+            raise InputError("the transfer attack needs a second model; give it with --source")
         settings["source"] = source
     return ATTACKS[name](**settings)
 
@@ -133,7 +134,7 @@ def classifier_of(spec: str, given: dict[str, Any], device: "torch.device") -> "
         module = in_front(Barrage(depth), module)
     barrages = barrages_in(module)
     if gradient and not barrages:
-        raise ValueError("--gradient is for a barrage, and this model has none; add one with --barrage")
+        raise InputError("--gradient is for a barrage, and this model has none; add one with --barrage")
     for barrage in barrages:
         barrage.k = barrage.k if depth is None else depth
         if gradient and Path(gradient).is_dir():

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from squall.cli import display
 from squall.cli import options as o
+from squall.core.errors import InputError
 
 SHOWN = ("model", "attack", "published_attacked", "paper", "audit", "trusted", "published_mean", "mean", "run")
 
@@ -30,7 +31,7 @@ def reproduce(
         list_experiments()
         return
     if data is None or out is None:
-        raise ValueError(
+        raise InputError(
             f"an experiment needs --data and --out, as in: squall reproduce {name} --data DATA --out runs/a"
         )
 

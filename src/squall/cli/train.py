@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 
 from squall.cli import options as o
+from squall.core.errors import InputError
 
 if TYPE_CHECKING:
     from squall.training import loop
@@ -37,7 +38,7 @@ def train(
         return
     chosen = read_recipe(recipe, **parse_overrides(assignments or ()) | ({} if epochs is None else {"epochs": epochs}))
     if data is None or out is None:
-        raise ValueError(f"training needs --data and --out, as in: squall train {recipe} --data DATA --out runs/first")
+        raise InputError(f"training needs --data and --out, as in: squall train {recipe} --data DATA --out runs/first")
 
     from squall.training import loop
 

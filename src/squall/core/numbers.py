@@ -2,6 +2,8 @@
 
 from fractions import Fraction
 
+from squall.core.errors import InputError
+
 
 def fraction(text: str) -> Fraction:
     """From a whole number or a decimal, or one of those over another, as in 0.5/255."""
@@ -9,4 +11,4 @@ def fraction(text: str) -> Fraction:
     try:
         return Fraction(numerator) / Fraction(denominator if bar else 1)
     except (ValueError, ZeroDivisionError):
-        raise ValueError('it should be a number, or a fraction such as "8/255"') from None
+        raise InputError('it should be a number, or a fraction such as "8/255"') from None

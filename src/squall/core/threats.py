@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 import torch
 from torch import Tensor
 
+from squall.core.errors import InputError
 from squall.core.validation import one_of
 
 Amount = TypeVar("Amount", bound=float | Tensor)
@@ -62,7 +63,7 @@ class Threat(ABC):
 
     def __post_init__(self) -> None:
         if not isinstance(self.eps, Tensor) and (isinstance(self.eps, str) or not 0 <= self.eps < math.inf):
-            raise ValueError(f"eps={self.eps!r} must be a finite number, at least 0, such as 8 / 255")
+            raise InputError(f"eps={self.eps!r} must be a finite number, at least 0, such as 8 / 255")
 
     @property
     def radius(self) -> float | Tensor:
@@ -125,7 +126,7 @@ class Linf(Threat):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.eps, Tensor) and self.eps > 1:
-            raise ValueError(f"eps={self.eps:g} exceeds the [0, 1] pixel range; did you mean {self.eps:g}/255?")
+            raise InputError(f"eps={self.eps:g} exceeds the [0, 1] pixel range; did you mean {self.eps:g}/255?")
 
     def __str__(self) -> str:
         levels = float(self.eps) * 255
@@ -216,4 +217,4 @@ def from_json(stored: Mapping[str, Any]) -> Threat | StoredThreat:
 
 def check_threat(threat: object) -> None:
     if not isinstance(threat, Threat):
-        raise ValueError(f"threat={threat!r} must be a threat, such as squall.Linf(8 / 255) or squall.L2(0.5)")
+        raise InputError(f"threat={threat!r} must be a threat, such as squall.Linf(8 / 255) or squall.L2(0.5)")

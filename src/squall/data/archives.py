@@ -7,6 +7,8 @@ import zlib
 from functools import lru_cache
 from pathlib import Path
 
+from squall.core.errors import InputError
+
 ZIPPED = re.compile(r"zip://(?P<member>.+?)::(?P<archive>.+)", re.DOTALL)
 OPEN_ARCHIVES = 16  # Opening one reads its whole index, and each that stays open takes a file handle.
 
@@ -15,7 +17,7 @@ def unzipped(member: str, archive: Path) -> bytes:
     try:
         return _opened(archive, archive.stat().st_mtime_ns, os.getpid()).read(member)
     except (OSError, KeyError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{member} in {archive} cannot be read ({error}); copy or download it again") from None
+        raise InputError(f"{member} in {archive} cannot be read ({error}); copy or download it again") from None
 
 
 @lru_cache(maxsize=OPEN_ARCHIVES)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
+from squall.core.errors import InputError
 from squall.core.validation import as_images
 from squall.data.listing import LABEL_COLUMNS, TARGET_COLUMNS, Listing, find_column
 from squall.data.splits import choose_split, rows_of_split, split_cells, split_columns, split_in, words
@@ -45,7 +46,7 @@ def read_npz(path: Path, split: str) -> Listing:
         with zipfile.ZipFile(path) as archive:
             return _listing(archive, split)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"{path} is not a whole .npz file ({error}); write it again with numpy.savez") from None
+        raise InputError(f"{path} is not a whole .npz file ({error}); write it again with numpy.savez") from None
 
 
 def _listing(archive: zipfile.ZipFile, split: str) -> Listing:
@@ -56,13 +57,13 @@ def _listing(archive: zipfile.ZipFile, split: str) -> Listing:
         ours.get(find_column(ours, accepted, path) or "") for accepted in (IMAGE_ARRAYS, LABEL_COLUMNS, TARGET_COLUMNS)
     )
     if not image_key or not label_key:
-        raise ValueError(f"{path} holds {', '.join(keys) or 'no arrays'}; it needs the arrays `images` and `labels`")
+        raise InputError(f"{path} holds {', '.join(keys) or 'no arrays'}; it needs the arrays `images` and `labels`")
     images = _channels_first(_mapped(archive, image_key), f"`{image_key}` in {path}")
 
     def column(key: str) -> list:
         values = _mapped(archive, key)
         if values.shape not in ((len(images),), (len(images), 1)):
-            raise ValueError(f"`{key}` in {path} has shape {values.shape}; give one class for each of the images")
+            raise InputError(f"`{key}` in {path} has shape {values.shape}; give one class for each of the images")
         return (values.astype(str) if values.dtype.kind == "S" else values).ravel().tolist()
 
     reader = Array(images, archive.getinfo(f"{image_key}.npy").CRC, _fits_eight_bits(images))
@@ -93,7 +94,7 @@ def _arrays_of_split(keys: list[str], split: str, source: object) -> dict[str, s
         return all(parts[part].keys() & set(accepted) for accepted in (IMAGE_ARRAYS, LABEL_COLUMNS))
 
     if not parts:
-        raise ValueError(f"{source} marks splits in {', '.join(named)}; save arrays such as `x_test` and `y_test`")
+        raise InputError(f"{source} marks splits in {', '.join(named)}; save arrays such as `x_test` and `y_test`")
     return parts[choose_split(parts, split, source, labelled)]
 
 
@@ -103,12 +104,12 @@ def _mapped(archive: zipfile.ZipFile, key: str) -> np.ndarray:
         read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
         shape, fortran, dtype = read_header(member)
         if dtype.hasobject:
-            raise ValueError(
+            raise InputError(
                 f"`{key}` in {archive.filename} is a pickle of Python objects, which Squall does not load; "
                 "save an array of numbers or strings"
             )
         if 0 in shape:
-            raise ValueError(f"`{key}` in {archive.filename} is empty: its shape is {shape}")
+            raise InputError(f"`{key}` in {archive.filename} is empty: its shape is {shape}")
         shutil.copyfileobj(member, spill)
         spill.flush()
         return np.asarray(np.memmap(spill, dtype, "r", shape=shape, order="F" if fortran else "C"))
@@ -121,7 +122,7 @@ def _channels_first(images: np.ndarray, name: str) -> np.ndarray:
         return images
     if images.ndim == 4 and images.shape[3] in (1, 3):
         return images.transpose(0, 3, 1, 2)
-    raise ValueError(f"{name} has shape {images.shape}; give (N, H, W), (N, C, H, W) or (N, H, W, C), with C 1 or 3")
+    raise InputError(f"{name} has shape {images.shape}; give (N, H, W), (N, C, H, W) or (N, H, W, C), with C 1 or 3")
 
 
 def _fits_eight_bits(images: np.ndarray) -> bool:
@@ -129,7 +130,7 @@ def _fits_eight_bits(images: np.ndarray) -> bool:
     if images.dtype == np.uint8:
         return True
     if images.dtype.kind != "f":
-        raise ValueError(f"images have type {images.dtype}; save floats in [0, 1] or uint8")
+        raise InputError(f"images have type {images.dtype}; save floats in [0, 1] or uint8")
     step = max(1, BLOCK_VALUES // images[0].size)
     worst = 0.0
     for start in range(0, len(images), step):

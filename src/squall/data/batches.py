@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, SubsetRandomSampler
 
+from squall.core.errors import InputError
 from squall.core.validation import as_images, as_labels, at_least
 from squall.data.imageset import ImageSet
 from squall.data.listing import LABEL_COLUMNS, find_column
@@ -53,7 +54,7 @@ class Batches:
         if isinstance(images, Tensor | np.ndarray):
             _check_whole(images)
             if labels is None:
-                raise ValueError("the images have no labels; give a class number for each")
+                raise InputError("the images have no labels; give a class number for each")
             self._order = range(len(images))
             self._labels = as_labels(_tensor(labels), len(images))
         else:
@@ -61,7 +62,7 @@ class Batches:
             self._order = _random_access_order(images)
         self.count = None if self._order is None else len(self._order)
         if self.count == 0:
-            raise ValueError("there are no images: the data set is empty")
+            raise InputError("there are no images: the data set is empty")
         if targets is None and isinstance(images, ImageSet):
             targets = images.targets
         if targets is not None:
@@ -101,11 +102,11 @@ class Batches:
         for number, pair in enumerate(_recut(map(_pair, self._source), size)):
             seen += len(pair[0])
             if self._targets is not None and seen > len(self._targets):
-                raise ValueError(f"there are more images than the {len(self._targets)} targets; give one for each")
+                raise InputError(f"there are more images than the {len(self._targets)} targets; give one for each")
             if not skip(number):
                 yield number, pair
         if seen == 0:
-            raise ValueError("there are no images: the data set is empty, or can be read only once")
+            raise InputError("there are no images: the data set is empty, or can be read only once")
         if self._targets is not None:
             as_labels(self._targets, seen, "targets")
 
@@ -126,15 +127,15 @@ def _check_whole(images: Tensor | np.ndarray) -> None:
 
 def _check_data_set(source: Any, labels: Any) -> None:
     if isinstance(source, str | Path):
-        raise ValueError(f"{source} is a path, not images; open it with squall.data.open_data")
+        raise InputError(f"{source} is a path, not images; open it with squall.data.open_data")
     if isinstance(source, Iterator) and not isinstance(source, IterableDataset):
-        raise ValueError("a generator can be read only once; give a list, a Dataset or a DataLoader")
+        raise InputError("a generator can be read only once; give a list, a Dataset or a DataLoader")
     if isinstance(source, Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
-        raise ValueError(
+        raise InputError(
             f"images must be a tensor (N, C, H, W), a Dataset or a DataLoader, not {type(source).__name__}"
         )
     if labels is not None:
-        raise ValueError(
+        raise InputError(
             f"labels go with a tensor of images, not a {type(source).__name__}; "
             "stack the images into one tensor, or leave out the labels if the data set has its own"
         )
@@ -183,7 +184,7 @@ def _fields(item: Any) -> tuple[Tensor | np.ndarray, Any]:
         image, label = item[:2]
     image = pixels_of(image) if isinstance(image, Image.Image) else image
     if not isinstance(image, Tensor | np.ndarray) or label is None:
-        raise ValueError(f"a data set's items must be (image, label), or dicts with those keys, not {item!r:.80}")
+        raise InputError(f"a data set's items must be (image, label), or dicts with those keys, not {item!r:.80}")
     return _tensor(image), _tensor(label)
 
 
@@ -198,7 +199,7 @@ def _pair(item: Any) -> Pair:
 
 def _check_sizes(shapes: Sequence[torch.Size]) -> None:
     if other := next((shape for shape in shapes if shape != shapes[0]), None):
-        raise ValueError(f"the images differ in shape, {tuple(shapes[0])} and {tuple(other)}; resize them to one")
+        raise InputError(f"the images differ in shape, {tuple(shapes[0])} and {tuple(other)}; resize them to one")
 
 
 def _joined(pairs: Sequence[Pair]) -> Pair:

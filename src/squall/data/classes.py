@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
+from squall.core.errors import InputError
+
 IMAGENET_CLASSES = 1000
 BACKGROUND = "background"
 # Lists of the same classes spell a few in their own way: PyTorch's tutorial renames two of CIFAR-10's ten.
@@ -27,16 +29,16 @@ class ClassIndex:
         found = self.candidates(label)
         if len(found) > 1:
             options = " or ".join(f"{number} ({self.classes[number]})" for number in sorted(found))
-            raise ValueError(f"the label {label!r} could be class {options}; label by WordNet id or class number")
+            raise InputError(f"the label {label!r} could be class {options}; label by WordNet id or class number")
         if not found and (lacking := self._lacks(label)):
-            raise ValueError(
+            raise InputError(
                 f"the label {label!r} is ImageNet's {lacking} ({imagenet().label_name_to_description(lacking)}), for "
                 "which this model has no output; leave out those images, or label by WordNet id"
             )
         if not found:
             close = difflib.get_close_matches(_key(label), self._loose, 1, cutoff=0.8)
             cure = f"did you mean {close[0]!r}?" if close else "rename it, or check that the data is this model's"
-            raise ValueError(f"the label {label!r} is not among the model's classes ({some(self.classes)}); {cure}")
+            raise InputError(f"the label {label!r} is not among the model's classes ({some(self.classes)}); {cure}")
         return min(found)
 
     def candidates(self, label: str) -> set[int]:

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from squall.core.errors import InputError
 from squall.data.classes import ClassIndex
 from squall.data.labels import CLASSES_FILE
-from squall.data.listing import IMAGE_SUFFIXES, Files, Listing
+from squall.data.listing import Files, Listing
 from squall.data.splits import (
     FILLERS,
     are_splits,
@@ -17,8 +18,6 @@ from squall.data.splits import (
     split_in,
 )
 from squall.data.walking import images_below, images_in, subfolders
-
-__all__ = ["IMAGE_SUFFIXES", "read_folders", "shared_folders"]
 
 # Names of splits that are also everyday classes: among `bus` and `car`, or beside `invalid`.
 ALSO_CLASSES = ("train", "valid")
@@ -39,13 +38,13 @@ def read_folders(root: Path, split: str, classes: Sequence[str] | None) -> Listi
 
     inner = [name.split("/")[1] if name.count("/") > 1 else "" for name in names]
     if len(set(labels)) == 1 and all(inner):
-        raise ValueError(f"{top} holds just one folder, with more folders inside; did you mean {top / labels[0]}?")
+        raise InputError(f"{top} holds just one folder, with more folders inside; did you mean {top / labels[0]}?")
     if top == root and are_splits(inner):  # cat/train/1.jpg beside cat/test/2.jpg
         if stray := next((name for name, part in zip(names, inner, strict=True) if not split_in(part)), None):
-            raise ValueError(f"{top / stray} is in none of its class's splits; move it into one")
+            raise InputError(f"{top / stray} is in none of its class's splits; move it into one")
         listing = listing.take(rows_of_split(inner, labels, split, top, names.__getitem__))
     if (doubt := _doubt(top, listing.names)) and not _are_classes(top, classes):
-        raise ValueError(
+        raise InputError(
             f"the folders in {top} could be classes or splits, as {doubt}; if they are splits, call them train and "
             f"test and give each its class folders, and if they are classes, list them in {root / CLASSES_FILE}"
         )
@@ -81,14 +80,14 @@ def _has_folders(folder: Path) -> bool:
 def _class_images(top: Path) -> list[str]:
     found = {folder: list(images_below(folder, f"{folder.name}/", (top.resolve(),))) for folder in subfolders(top)}
     if not any(found.values()):
-        raise ValueError(
+        raise InputError(
             f"{top} holds no class folders with images; put each image in a folder named after its class, "
             "or list the images in a CSV with the columns `file` and `label`"
         )
     if empty := next((folder for folder, names in found.items() if not names), None):
-        raise ValueError(f"the class folder {empty} holds no images; add them, or move it out of {top}")
+        raise InputError(f"the class folder {empty} holds no images; add them, or move it out of {top}")
     if loose := images_in(top):
-        raise ValueError(f"{top / loose[0]} is in no class folder; move it into one, or out of {top}")
+        raise InputError(f"{top / loose[0]} is in no class folder; move it into one, or out of {top}")
     return [name for names in found.values() for name in names]
 
 

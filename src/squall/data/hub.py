@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from squall.core.errors import InputError
 from squall.data.archives import ZIPPED
 from squall.data.folders import read_folders, shared_folders
 from squall.data.listing import IMAGE_SUFFIXES, Listing
@@ -50,7 +51,7 @@ def read_hub(name: str, split: str, classes: Sequence[str] | None) -> Listing:
         unsplit = repository.is_bare_folder and not any(split_in(str(file)) for file in files)
         listing = read_split([""] if unsplit else list(repository.files), read, split, source)
         if not has_labels(listing.labels):
-            raise ValueError(f"{source} has no labels; put each image in a folder named after its class")
+            raise InputError(f"{source} has no labels; put each image in a folder named after its class")
     # It numbers class folders by sorting those of all splits. Those inside another split's zip file are not known.
     numbers = {folder: number for number, folder in enumerate(sorted({file.parent.name for file in files}))}
     if only_images and numbers.keys() >= set(listing.labels):
@@ -70,11 +71,11 @@ def _labelled_by_folder(dataset: Any, source: str) -> Part:
         labels = [""] * len(paths)
     elif "" in folders:
         loose = next(cells[row] for row in rows if not labels[row])
-        raise ValueError(f"{loose} in {source} is in no class folder; move it into one, or remove it")
+        raise InputError(f"{loose} in {source} is in no class folder; move it into one, or remove it")
     listing = Listing(HubRows(dataset, "image"), [f"row {row}" for row in range(len(paths))], labels).take(rows)
     parts = [next(filter(split_in, paths[row].parts[:-2]), "") if zipped[row] else "" for row in rows]
     if not any(parts) and (shared := shared_folders({paths[row].parent.parts for row in rows if zipped[row]})):
-        raise ValueError(
+        raise InputError(
             f"several zipped folders in {source} hold `{shared[0]}` and `{shared[1]}`, so they could be splits; "
             "unpack them, and call them train and test or merge them"
         )

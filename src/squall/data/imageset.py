@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from squall.core.errors import InputError
 from squall.core.validation import at_least
 from squall.data.labels import Numbered
 from squall.data.listing import Listing, encodable
@@ -68,7 +69,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     def read(self, indices: Indices) -> Tensor:
         """These images as uint8 `(N, C, H, W)`."""
         if not self.eight_bit:
-            raise ValueError("these images are floats that uint8 would round; `load` reads them as they are")
+            raise InputError("these images are floats that uint8 would round; `load` reads them as they are")
         return self._decoder.read(self._rows[_positions(indices)])
 
     def load(self, indices: Indices) -> Tensor:
@@ -114,7 +115,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 def _positions(indices: Indices) -> np.ndarray:
     positions = np.array(indices.tolist() if isinstance(indices, Tensor) else indices)
     if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
-        raise ValueError(f"indices must be a sequence of whole numbers, not {indices!r:.60}")
+        raise InputError(f"indices must be a sequence of whole numbers, not {indices!r:.60}")
     return positions.astype(np.int64)
 
 
@@ -142,7 +143,7 @@ class _Decoder:
         for place, image in zip(order.tolist(), self._decode(rows[order].tolist()), strict=True):
             if image.shape != self.shape:
                 first, other = self.listing.names[0], self.listing.names[rows[place]]
-                raise ValueError(
+                raise InputError(
                     f"the images differ in size: {first} is {self.shape[1]} x {self.shape[2]} and {other} is "
                     f"{image.shape[1]} x {image.shape[2]}; give the model's input size with --size or a Resize"
                 )

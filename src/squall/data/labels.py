@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from squall.core.errors import InputError
 from squall.core.validation import check_classes
 from squall.data.classes import (
     IMAGENET_CLASSES,
@@ -84,7 +85,7 @@ def number_labels(
 def _as_text(labels: Sequence[Any], names: Sequence[str], role: str) -> list[str]:
     for label, name in zip(labels, names, strict=False):
         if not isinstance(label, str | int) and not (isinstance(label, float) and label.is_integer()):
-            raise ValueError(f"{name} has the {role} {label!r:.60}; give each image one class, by number or name")
+            raise InputError(f"{name} has the {role} {label!r:.60}; give each image one class, by number or name")
     return [encodable(label) if isinstance(label, str) else str(int(label)) for label in labels]
 
 
@@ -98,7 +99,7 @@ def _refuse_stray_text(written: list[str], texts: list[str], names: Sequence[str
     """An "n/a" among class numbers must not turn them all into names."""
     strays = [label for label in written if not is_number(label)]
     if len(strays) < len(written) / 2:
-        raise ValueError(
+        raise InputError(
             f"most labels are class numbers, but {names[texts.index(strays[0]) % len(names)]} has {strays[0]!r}; "
             f"write it in plain digits or, if they are all names, {GIVE_ORDER}"
         )
@@ -107,7 +108,7 @@ def _refuse_stray_text(written: list[str], texts: list[str], names: Sequence[str
 def _refuse_numbers_out_of_place(stored: Sequence[str]) -> None:
     moved = [number for number, name in enumerate(stored) if is_number(name) and whole(name) != number]
     if moved and all(map(is_number, stored)):
-        raise ValueError(
+        raise InputError(
             f"the data's class {moved[0]} is called {stored[moved[0]]!r}, and the model does not say which of the two "
             f"numbers is its output; {GIVE_ORDER}"
         )
@@ -115,7 +116,7 @@ def _refuse_numbers_out_of_place(stored: Sequence[str]) -> None:
 
 def _refuse_ids(numbers: Iterable[int]) -> None:
     if (highest := max(numbers)) >= MOST_CLASSES:
-        raise ValueError(
+        raise InputError(
             f"the label {highest} is past the limit of {MOST_CLASSES:,} numbered classes; "
             f"if the numbers are names, {GIVE_ORDER}"
         )
@@ -124,7 +125,7 @@ def _refuse_ids(numbers: Iterable[int]) -> None:
 def _refuse_counting_from_one(numbers: Iterable[int]) -> None:
     present = set(numbers)
     if len(present) > 1 and present == set(range(1, len(present) + 1)):
-        raise ValueError(
+        raise InputError(
             f"the labels run from 1 to {len(present)}, so they seem to be counted from 1; subtract 1, or {GIVE_ORDER}"
         )
 
@@ -132,7 +133,7 @@ def _refuse_counting_from_one(numbers: Iterable[int]) -> None:
 def _as_numbers(written: list[str], classes: Sequence[str] | None) -> dict[str, int]:
     numbers = {label: whole(label) for label in written}
     if (lowest := min(numbers.values())) < 0:
-        raise ValueError(f"a label is {lowest}, but classes count from 0; leave out the images that have no class")
+        raise InputError(f"a label is {lowest}, but classes count from 0; leave out the images that have no class")
     if classes:
         check_classes(torch.tensor(list(numbers.values())), len(classes))
     return numbers
@@ -150,7 +151,7 @@ def _as_outputs(written: list[str], classes: Sequence[str]) -> Translation:
         shifted = {label: number + 1 for label, number in numbers.items()}
         return shifted, shifted
     number = min(numbers.values())
-    raise ValueError(
+    raise InputError(
         f"the model has {len(classes):,} outputs, so the label {number} could be its {classes[number]!r} or "
         f"ImageNet-1k's {imagenet().index_to_description(number)!r}; label by WordNet id, or list the classes that "
         f"the numbers count, one a line, in a {CLASSES_FILE} beside the data"
@@ -177,11 +178,11 @@ def _through_stored_names(written: list[str], stored: list[str], classes: list[s
 
 def _own_classes(written: list[str], training: bool) -> Sequence[str]:
     if training and len(written) == 1:
-        raise ValueError(f"every image has the label {written[0]!r}; training needs at least two classes")
+        raise InputError(f"every image has the label {written[0]!r}; training needs at least two classes")
     if training:
         return written
     if all(map(WORDNET_ID.fullmatch, written)) and set(written) <= set(imagenet().label_names()):
         return imagenet().label_names()
-    raise ValueError(
+    raise InputError(
         f"the labels are names ({some(written)}), and the model does not say which output is which; {GIVE_ORDER}"
     )

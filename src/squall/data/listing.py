@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from squall.core.errors import InputError
 from squall.data.pixels import Stored
 
 # HEIC and JPEG XL are listed so that, without a Pillow plugin, they are refused by name and not passed over.
@@ -93,7 +94,7 @@ def stamp_files(paths: Iterable[Path]) -> list[tuple[int, int]]:
     try:
         return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
     except OSError as error:
-        raise ValueError(f"{error.filename} cannot be read ({error.strerror}); restore it") from None
+        raise InputError(f"{error.filename} cannot be read ({error.strerror}); restore it") from None
 
 
 def is_system_file(name: str) -> bool:
@@ -116,7 +117,7 @@ def find_column(columns: Iterable[str], accepted: Sequence[str], source: object)
     found = [column for column in columns if plain(column) in accepted]
     found = [column for column in found if plain(column) == accepted[0]] or found
     if len(found) > 1:
-        raise ValueError(
+        raise InputError(
             f"{source} has several columns that could be the {accepted[0]} ({', '.join(found)}); "
             f"name just one of them `{accepted[0]}`"
         )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from squall.core.errors import InputError
 from squall.core.validation import one_of
 from squall.data.arrays import read_npz
 from squall.data.audited import as_audited
@@ -35,7 +36,7 @@ def open_data(
     """
     one_of(SPLITS, split=split)
     if classes is not None and (isinstance(classes, str) or not all(isinstance(name, str) for name in classes)):
-        raise ValueError(f"classes={classes!r:.60} must be a list of names, in the order of the model's outputs")
+        raise InputError(f"classes={classes!r:.60} must be a list of names, in the order of the model's outputs")
     listed = None
     if isinstance(source, str) and source.startswith("hf:"):
         from squall.data.hub import read_hub
@@ -49,18 +50,18 @@ def open_data(
             listed = _classes_beside(path)
             listing = (_read_folder if path.is_dir() else _read_file)(path, split, classes or listed)
         except OSError as error:
-            raise ValueError(f"{source} cannot be read: {error}") from None
+            raise InputError(f"{source} cannot be read: {error}") from None
     if not listing.names:
-        raise ValueError(f"{source} lists no images; add some, or give other data")
+        raise InputError(f"{source} lists no images; add some, or give other data")
     return ImageSet(listing, number_labels(listing, classes, split == "train", listed), resize)
 
 
 def _read_file(path: Path, split: str, classes: Sequence[str] | None) -> Listing:
     suffix = path.suffix.lower()
     if suffix in PICKLES:
-        raise ValueError(f"{path} is a pickle, which can run any code, so Squall does not load it; give {FORMS}")
+        raise InputError(f"{path} is a pickle, which can run any code, so Squall does not load it; give {FORMS}")
     if not path.exists():
-        raise ValueError(f"{path} does not exist; give {FORMS}")
+        raise InputError(f"{path} does not exist; give {FORMS}")
     if suffix in SHEETS:
         return as_audited(read_sheet(path, split), path, classes)
     if suffix == ".npz":
@@ -69,7 +70,7 @@ def _read_file(path: Path, split: str, classes: Sequence[str] | None) -> Listing
         from squall.data.parquet import read_parquet
 
         return read_parquet(path, split)
-    raise ValueError(f"{path} is in no format that Squall reads; give {FORMS}")
+    raise InputError(f"{path} is in no format that Squall reads; give {FORMS}")
 
 
 def _read_folder(folder: Path, split: str, classes: Sequence[str] | None) -> Listing:

@@ -15,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from squall.core.errors import InputError
 from squall.data.archives import ZIPPED, unzipped
 from squall.data.listing import LABEL_COLUMNS, TARGET_COLUMNS, ImageReader, Listing, find_column, stamp_files
 from squall.data.pixels import Stored
@@ -50,7 +51,7 @@ class Columns:
         image = images[0] if len(images) == 1 else find_column(images, ("image", "img"), source)
         label = find_column(schema.names, LABEL_COLUMNS, source) or (next(iter(named)) if len(named) == 1 else None)
         if not image or not label:
-            raise ValueError(
+            raise InputError(
                 f"{source} has the columns {', '.join(schema.names)}; "
                 "it needs an `image` column of encoded image files and a `label` column"
             )
@@ -117,10 +118,10 @@ def _answers(files: list[Path]) -> tuple[Columns, pa.Table]:
                 columns = Columns.of(parquet.schema_arrow, file)
                 tables.append(parquet.read(columns.answers))
         except (pa.ArrowException, OSError) as error:
-            raise ValueError(f"{file} is not a whole Parquet file ({error}); copy or download it again") from None
+            raise InputError(f"{file} is not a whole Parquet file ({error}); copy or download it again") from None
         first = first or columns
         if columns != first:
-            raise ValueError(f"{file} has other columns or classes than {files[0]}; keep each data set in its folder")
+            raise InputError(f"{file} has other columns or classes than {files[0]}; keep each data set in its folder")
     return columns, pa.concat_tables(tables, promote_options="permissive")
 
 
@@ -179,7 +180,7 @@ class RowGroups:
                     return
                 self.recent[group] = parquet.read_row_group(number, [self.column], use_threads=False).column(0)
         except (pa.ArrowException, OSError) as error:
-            raise ValueError(f"row group {number} of {file} cannot be read ({error}); check it and the disk") from None
+            raise InputError(f"row group {number} of {file} cannot be read ({error}); check it and the disk") from None
         while len(self.recent) > 1 and sum(cells.nbytes for cells in self.recent.values()) > CACHE_BYTES:
             self.recent.popitem(last=False)
 

@@ -13,6 +13,7 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
+from squall.core.errors import InputError
 from squall.core.validation import as_images
 from squall.data.resize import MOST_PIXELS, Resize
 
@@ -110,7 +111,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     else:  # No camera has 32 bits. Such a file is an array of 8-bit or 16-bit levels, saved in a wider type.
         white = 255 if values.max() <= 255 else 65535
     if image.mode != "F" and not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {white}")
+        raise InputError(f"its values run from {values.min()} to {values.max()}, outside 0 to {white}")
     shares = as_images(values[None, None] / white)[0, 0]
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # 0 is white, which Pillow heeds only up to 8 bits.
         shares = 1 - shares
@@ -152,9 +153,9 @@ def _naming(name: str) -> Iterator[None]:
         yield
     except Image.DecompressionBombError:
         limit = f"{MOST_PIXELS // 10**6} megapixels"
-        raise ValueError(f"the image {name} is over the limit of {limit}; shrink it or leave it out") from None
+        raise InputError(f"the image {name} is over the limit of {limit}; shrink it or leave it out") from None
     except FileNotFoundError:
-        raise ValueError(f"the image {name} does not exist; restore it or correct its path") from None
+        raise InputError(f"the image {name} does not exist; restore it or correct its path") from None
     except MALFORMED as error:
         cause = "it is in no format that Pillow knows" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise ValueError(f"the image {name} cannot be read ({cause}); replace it or leave it out") from None
+        raise InputError(f"the image {name} cannot be read ({cause}); replace it or leave it out") from None

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from squall.core.errors import InputError
 from squall.data.listing import IMAGE_SUFFIXES
 from squall.data.shards import split_of_file
 from squall.data.splits import choose_split, split_in
@@ -24,7 +25,7 @@ class Repository:
         try:
             import datasets
         except ImportError:
-            raise ValueError(f"hf:{name} needs the `datasets` library; run pip install datasets") from None
+            raise InputError(f"hf:{name} needs the `datasets` library; run pip install datasets") from None
 
         self.name, self.datasets = name, datasets
         self.is_bare_folder = Path(name).is_dir() and not Path(name, "README.md").exists()
@@ -92,7 +93,7 @@ class Repository:
         try:
             yield
         except Exception as error:  # The library has no common base for its errors.
-            raise ValueError(f"hf:{self.name} cannot be loaded ({error}); check the name and the connection") from None
+            raise InputError(f"hf:{self.name} cannot be loaded ({error}); check the name and the connection") from None
 
 
 def _split_of(file: PurePosixPath) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
+from squall.core.errors import InputError
 from squall.core.validation import at_least, one_of
 
 INTERPOLATIONS = [method.name.lower() for method in Image.Resampling]
@@ -37,15 +38,15 @@ class Resize:
 
     def __post_init__(self) -> None:
         if not isinstance(self.size, tuple | list) or len(self.size) != 2:
-            raise ValueError(f"size={self.size!r} must be a height and a width, such as (224, 224)")
+            raise InputError(f"size={self.size!r} must be a height and a width, such as (224, 224)")
         at_least(1, height=self.size[0], width=self.size[1])
         object.__setattr__(self, "size", tuple(map(int, self.size)))
         if max(self.size) > LONGEST_SIDE:
-            raise ValueError(
+            raise InputError(
                 f"size={self.size} is over the limit of {LONGEST_SIDE:,} pixels a side; give a smaller one"
             )
         if not 0 < self.crop <= 1:
-            raise ValueError(f"crop={self.crop!r} must be a share above 0 and at most 1, such as 0.875")
+            raise InputError(f"crop={self.crop!r} must be a share above 0 and at most 1, such as 0.875")
         one_of(INTERPOLATIONS, interpolation=self.interpolation)
         one_of((None, 1, 3), channels=self.channels)
 
@@ -65,9 +66,9 @@ class Resize:
         height, width = self.scaled(image.height, image.width)
         shape = f"{image.height:,} x {image.width:,} pixels"
         if not self.squash and max(image.size) > MOST_ELONGATION * min(image.size):
-            raise ValueError(f"{shape} is over the resize's limit of {MOST_ELONGATION:,} to 1")
+            raise InputError(f"{shape} is over the resize's limit of {MOST_ELONGATION:,} to 1")
         if height * width > MOST_PIXELS:
-            raise ValueError(f"resizing {shape} would pass the limit of {MOST_PIXELS // 10**6} megapixels")
+            raise InputError(f"resizing {shape} would pass the limit of {MOST_PIXELS // 10**6} megapixels")
         whole = math.floor if self.round_down else round
         top, left = whole((height - self.size[0]) / 2), whole((width - self.size[1]) / 2)
         image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
+from squall.core.errors import InputError
 from squall.data.listing import is_system_file
 from squall.data.splits import split_in
 from squall.data.walking import entries, subfolders
@@ -45,7 +46,7 @@ def files_by_split(folder: Path) -> dict[str, list[Path]]:
         parts.setdefault(split_of_file(file.relative_to(folder)) or "", []).append(file)
     series = {re.sub(rf"{_HASH}|[\W\d_]", "", file.stem): file.name for file in files}
     if list(parts) == [""] and len(series) > 1:
-        raise ValueError(
+        raise InputError(
             f"the files in {folder} could be splits or shards ({', '.join(list(series.values())[:4])}); "
             "give one of them, or name them train-0, train-1, test-0 and so on"
         )
@@ -55,10 +56,10 @@ def files_by_split(folder: Path) -> dict[str, list[Path]]:
 def check_shards(files: Sequence[Path]) -> None:
     """Refuse files that are not all of one split."""
     if len({file.parent for file in files}) > 1:
-        raise ValueError(f"there are several data sets, in {files[0].parent} and {files[-1].parent}; give one of them")
+        raise InputError(f"there are several data sets, in {files[0].parent} and {files[-1].parent}; give one of them")
     marks = [mark for file in files if (mark := _SHARD_OF.search(file.name))]
     if marks and (found := len({mark["number"] for mark in marks})) < int(count := marks[0]["count"]):
-        raise ValueError(
+        raise InputError(
             f"{files[0].parent} has {found} of the {int(count)} shards that {marks[0].string} is one of; "
             f"add the rest or, to use just these, take -of-{count} out of their names"
         )

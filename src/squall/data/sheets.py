@@ -6,6 +6,7 @@ import re
 import unicodedata
 from pathlib import Path, PureWindowsPath
 
+from squall.core.errors import InputError
 from squall.data.listing import (
     IMAGE_SUFFIXES,
     LABEL_COLUMNS,
@@ -43,11 +44,11 @@ def read_sheet(path: Path, split: str) -> Listing:
     targets = targets if any(targets) else []
     for name, cells in (("file", files), ("label", labels), ("target", targets)):
         if "" in cells:
-            raise ValueError(f"{path}, line {rows[cells.index('')][0]}, has no {name}; fill it in or remove the line")
+            raise InputError(f"{path}, line {rows[cells.index('')][0]}, has no {name}; fill it in or remove the line")
     names = [_locate(file, path, line) for file, (line, _) in zip(files, rows, strict=True)]
     folders = {folder for above in {name.rpartition("/")[0] for name in names} for folder in above.split("/")}
     if not any(parts or ()) and not split_in(path.stem) and are_splits(folders):
-        raise ValueError(
+        raise InputError(
             f"{path} lists images of several splits ({', '.join(sorted(filter(split_in, folders)))}); "
             "add a `split` column that says train or test"
         )
@@ -58,7 +59,7 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8')") from None
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8')") from None
 
 
 def _table(path: Path) -> tuple[list[str], list[Row]]:
@@ -72,7 +73,7 @@ def _table(path: Path) -> tuple[list[str], list[Row]]:
             if names.intersection(FILE_COLUMNS) and names.intersection(LABEL_COLUMNS):
                 return header, _rows("\n".join(lines[start + 1 :]), start + 1, header, delimiter, path)
     first = next((line for line in lines if line.strip()), "")
-    raise ValueError(f"{path} has no header with the columns `file` and `label` (it starts {first!r:.80}); add one")
+    raise InputError(f"{path} has no header with the columns `file` and `label` (it starts {first!r:.80}); add one")
 
 
 def _rows(text: str, above: int, header: list[str], delimiter: str, path: Path) -> list[Row]:
@@ -84,16 +85,16 @@ def _rows(text: str, above: int, header: list[str], delimiter: str, path: Path) 
     try:
         for cells in reader:
             if any(_holds_rows(cell, delimiter) for cell in cells if "\n" in cell):
-                raise ValueError(f"{path}, line {line}, {unclosed}")
+                raise InputError(f"{path}, line {line}, {unclosed}")
             rows.append((line, [cell.strip() for cell in cells]))
             line = above + reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"{path}, line {line}, is not CSV ({error}); check its quotes") from None
+        raise InputError(f"{path}, line {line}, is not CSV ({error}); check its quotes") from None
     if rows[-1][1]:
-        raise ValueError(f"{path}, line {rows[-1][0]}, {unclosed}")
+        raise InputError(f"{path}, line {rows[-1][0]}, {unclosed}")
     for line, cells in rows:
         if any(cells[len(header) :]):
-            raise ValueError(f"{path}, line {line}, has more cells than the header; quote those with {delimiter!r}")
+            raise InputError(f"{path}, line {line}, has more cells than the header; quote those with {delimiter!r}")
         cells += [""] * (len(header) - len(cells))
     return [(line, cells) for line, cells in rows if any(cells) and cells != header]
 
@@ -120,7 +121,7 @@ def _locate(file: str, sheet: Path, line: int) -> str:
         for spelled in (place, unicodedata.normalize("NFC", place), unicodedata.normalize("NFD", place)):
             if (sheet.parent / spelled).is_file():
                 return spelled
-    raise ValueError(
+    raise InputError(
         f"{sheet}, line {line}, lists {file}, which does not exist; "
         f"restore it, or give its path from {sheet.parent.resolve()}, extension included"
     )

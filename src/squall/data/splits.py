@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 
+from squall.core.errors import InputError
 from squall.data.listing import Label, plain
 
 SPLITS = ("train", "test")
@@ -84,13 +85,13 @@ def choose_split(
     for _, equals in groupby(ranked, lambda pair: pair[0]):
         usable = [name for _, name in equals if labelled(name)]
         if len(usable) > 1:
-            raise ValueError(
+            raise InputError(
                 f"{source} has several splits that could be the {split} split ({', '.join(usable)}); "
                 f"call just the one to use `{split}`, or give its path"
             )
         if usable:
             return usable[0]
-    raise ValueError(
+    raise InputError(
         f"{source} has no {split} split with labels among {', '.join(sorted(set(names)))}; "
         "add one, or give the path of the part to use"
     )
@@ -110,7 +111,7 @@ def split_cells(columns: Mapping[str, Sequence[object]], source: object) -> list
     ]
     flags = [name for name, cells in texts.items() if _FLAG_COLUMN.fullmatch(plain(name)) and len(set(cells)) > 1]
     if len(telling) > 1 or (flags and not telling):
-        raise ValueError(
+        raise InputError(
             f"{source} may mark its splits in {' or '.join(f'`{name}`' for name in telling or flags)}; "
             "write train or test in one column called `split`, or remove what marks no split"
         )
@@ -127,7 +128,7 @@ def rows_of_split(
     parts: dict[str, list[int]] = {}
     for row, cell in enumerate(cells):
         if not split_in(cell) and not is_unused_split(cell):
-            raise ValueError(
+            raise InputError(
                 f"{source}, {place(row)}, has {cell!r} in the `split` column; write train, val or test, or remove it"
             )
         parts.setdefault(spellings.setdefault(plain(cell), cell), []).append(row)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from squall.core.errors import InputError
 from squall.data.listing import IMAGE_SUFFIXES, is_system_file
 
 
@@ -13,7 +14,7 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
         found = sorted((entry for entry in scan if not is_system_file(entry.name)), key=lambda entry: entry.name)
     for entry in found:
         if entry.is_symlink() and not (link := Path(entry)).exists():
-            raise ValueError(f"{link} is a link to {link.readlink()}, which leads nowhere; restore or remove it")
+            raise InputError(f"{link} is a link to {link.readlink()}, which leads nowhere; restore or remove it")
     return found
 
 
@@ -29,7 +30,7 @@ def images_in(folder: Path) -> list[str]:
 def images_below(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
     """The path of every image at any depth, from `folder`. Links are followed."""
     if (real := folder.resolve()) in above:
-        raise ValueError(f"{folder} leads back to {real}, which holds it; remove the link that makes this loop")
+        raise InputError(f"{folder} leads back to {real}, which holds it; remove the link that makes this loop")
     for entry in entries(folder):
         if entry.is_dir():
             yield from images_below(Path(entry), f"{prefix}{entry.name}/", (*above, real))

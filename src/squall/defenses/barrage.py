@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from squall import transforms as built_in
 from squall.core import validation
+from squall.core.errors import InputError
 from squall.nets.surrogate import Surrogates
 from squall.runtime.entropy import unpredictable
 from squall.transforms import Params, Transform
@@ -80,7 +81,7 @@ class Barrage(nn.Module):
     def k(self, k: int | Sequence[int]) -> None:
         ends = tuple(k) if isinstance(k, list | tuple) else (k, k)
         if len(ends) != 2 or not all(isinstance(end, Integral) for end in ends) or not 0 <= ends[0] <= ends[1]:
-            raise ValueError(f"k={k!r} is not a number of transforms; give 0 or more, or a range such as (0, 5)")
+            raise InputError(f"k={k!r} is not a number of transforms; give 0 or more, or a range such as (0, 5)")
         self._depths = int(ends[0]), int(ends[1])
 
     @property
@@ -92,7 +93,7 @@ class Barrage(nn.Module):
         validation.one_of(GRADIENTS, gradient=gradient)
         if gradient == "learned":
             if self.surrogates is None:
-                raise ValueError("gradient='learned' needs surrogates=FOLDER; train_surrogates writes such a folder")
+                raise InputError("gradient='learned' needs surrogates=FOLDER; train_surrogates writes such a folder")
             self.surrogates.require(self.transforms.values())
         self._gradient = gradient
 
@@ -106,7 +107,7 @@ class Barrage(nn.Module):
                 members[transform.group].append(name)
         groups = list(members.values())
         if not groups:
-            raise ValueError(f"transforms all need colour, but the images have {channels} channel; choose others")
+            raise InputError(f"transforms all need colour, but the images have {channels} channel; choose others")
 
         low, high = self._depths
         if not high:  # Drawing nothing shows an audit that the model is not random.
@@ -133,7 +134,7 @@ class Barrage(nn.Module):
     def replay(self, draws: Draw | Sequence[Draw]) -> Iterator[None]:
         """Let the calls in the block use `draws` in turn, starting over after the last."""
         if not draws:
-            raise ValueError(f"draws={draws!r} holds nothing to replay; call the model inside `with barrage.record()`")
+            raise InputError(f"draws={draws!r} holds nothing to replay; call the model inside `with barrage.record()`")
         outer, self._replayed = self._replayed, cycle([draws] if isinstance(draws, Draw) else draws)
         try:
             yield
@@ -188,14 +189,14 @@ class Barrage(nn.Module):
 
     def _check(self, draw: Draw, n: int, size: Size) -> Draw:
         if (len(draw.names), tuple(draw.size)) != (n, size):
-            raise ValueError(
+            raise InputError(
                 f"draw is for {len(draw.names)} images of size {draw.size}, not {n} of size {size}; "
                 "replay it on a batch like the one that it was made for"
             )
         params = {}
         for name, uses in _uses(draw.names).items():
             if name not in self.transforms:
-                raise ValueError(f"draw uses {name!r}, which this barrage lacks; replay it on the barrage that made it")
+                raise InputError(f"draw uses {name!r}, which this barrage lacks; replay it on the barrage that made it")
             params[name] = self.transforms[name].check(draw.params.get(name, {}), uses, size)
         return Draw(size, draw.names, params)
 
@@ -210,12 +211,12 @@ def _choose(wanted: Iterable[str | Transform], exclude: Sequence[str]) -> dict[s
     known = dict.fromkeys([*chosen, *(transform.group for transform in chosen.values())])
     for name in exclude:
         if name not in known:
-            raise ValueError(f"exclude holds {name!r}, which is no transform or group; choose from {', '.join(known)}")
+            raise InputError(f"exclude holds {name!r}, which is no transform or group; choose from {', '.join(known)}")
     # "zoom" names both a transform and its group. The transform wins, or it could not be excluded alone.
     groups = set(exclude) - set(chosen)
     kept = {name: t for name, t in chosen.items() if name not in exclude and t.group not in groups}
     if not kept:
-        raise ValueError(f"transforms and exclude={list(exclude)} leave no transform; keep at least one")
+        raise InputError(f"transforms and exclude={list(exclude)} leave no transform; keep at least one")
     return kept
 
 

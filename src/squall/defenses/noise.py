@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.conv import _ConvNd
 
+from squall.core.errors import InputError
 from squall.core.validation import as_images, at_least, at_most, one_of
 from squall.runtime.entropy import ForkSafeLock, gaussian_like
 
@@ -89,7 +90,7 @@ class OutputNoise(nn.Module):
         for noise in self.by_shape:
             if noise.shape == images.shape[1:]:
                 return noise(images).movedim(0, self.axis)
-        raise ValueError(
+        raise InputError(
             f"activation noise is tied to the training resolution: layer {self.layer!r} gave shape"
             f" {tuple(images.shape[1:])}, and its noise has {self.by_shape[0].shape}; resize the images to that"
             " resolution, or put the noise into the weights"
@@ -155,18 +156,18 @@ def inject_noise(
     at_most(MOST_RANK, rank=rank)
     one_of(PLACES, into=into)
     if not isinstance(net, nn.Module) or not any(isinstance(layer, LAYERS) for layer in net.modules()):
-        raise ValueError(f"net ({type(net).__name__}) must be an nn.Module that holds a convolution or a linear layer")
+        raise InputError(f"net ({type(net).__name__}) must be an nn.Module that holds a convolution or a linear layer")
     if any(isinstance(layer, Noisy) for layer in net.modules()):
-        raise ValueError("net already has injected noise; pass the plain network, or ask for no further noise")
+        raise InputError("net already has injected noise; pass the plain network, or ask for no further noise")
     if any(map(nn.parameter.is_lazy, net.parameters())):
-        raise ValueError("net has lazy layers of unknown size; call it once on a batch before adding noise")
+        raise InputError("net has lazy layers of unknown size; call it once on a batch before adding noise")
     names = [] if into == "activations" else weight_names(net)
     net = copy.deepcopy(net)
     weights = {name: Gaussian(net.get_parameter(name), rank, per_layer) for name in names}
     if into == "weights":
         return Noisy(net, weights, [])
     if example is None:
-        raise ValueError(f"into={into!r} needs the size of each layer's output; pass example=images[:1]")
+        raise InputError(f"into={into!r} needs the size of each layer's output; pass example=images[:1]")
     return Noisy(net, weights, output_noises(net, example, rank, per_layer))
 
 
@@ -179,7 +180,7 @@ def weight_names(net: nn.Module) -> list[str]:
             if isinstance(weight, nn.Parameter):
                 names.setdefault(weight, f"{path}.{name}".lstrip("."))
             elif weight is not None:
-                raise ValueError(
+                raise InputError(
                     f"the {name} of layer {path!r} is computed on each call, as under weight or spectral"
                     " normalisation; remove the parametrization, or use into='activations'"
                 )
@@ -189,7 +190,7 @@ def weight_names(net: nn.Module) -> list[str]:
 def output_noises(net: nn.Module, example: Tensor, rank: int, per_layer: bool) -> list[OutputNoise]:
     """A noise for each layer whose output grows with the batch, along whichever axis that is."""
     if not isinstance(example, Tensor) or example.ndim < 2 or len(example) == 0:
-        raise ValueError("example must be a batch of the net's inputs, such as images[:1]")
+        raise InputError("example must be a batch of the net's inputs, such as images[:1]")
     image = (as_images(example) if example.dtype == torch.uint8 else example)[:1].to(next(net.parameters()))
     two, three = (layer_outputs(net, torch.cat([image] * count)) for count in (2, 3))
     noises = []
@@ -216,5 +217,5 @@ def layer_outputs(net: nn.Module, images: Tensor) -> dict[str, list[Tensor]]:
     try:
         probe(images)
     except RuntimeError as error:
-        raise ValueError(f"net cannot take an example of shape {(1, *images.shape[1:])}: {error}") from error
+        raise InputError(f"net cannot take an example of shape {(1, *images.shape[1:])}: {error}") from error
     return outputs

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from scipy import special
 from torch import Tensor, nn
 
+from squall.core.errors import InputError
 from squall.core.validation import as_images, at_least, positive
 from squall.runtime.calling import user_model
 from squall.runtime.entropy import gaussian_like, secret_generator
@@ -81,8 +82,8 @@ def check_draws(draws: int, alpha: float, sides: int) -> None:
     """Refuse so few draws that even a unanimous vote would not pass a test with this many sides."""
     at_least(1, draws=draws)
     if not 0 < alpha < 1:
-        raise ValueError(f"alpha={alpha!r} is a chance of error; give a number between 0 and 1, such as 0.001")
+        raise InputError(f"alpha={alpha!r} is a chance of error; give a number between 0 and 1, such as 0.001")
     if draws < (least := math.ceil(math.log2(sides / alpha))):
-        raise ValueError(
+        raise InputError(
             f"draws={draws} would abstain on every image at alpha={alpha}; give {least} or, better, far more"
         )

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from squall.attacks import Attack
 from squall.attacks.repairs import REPAIRS
+from squall.core.errors import InputError
 from squall.core.goals import Goal, Targeted, WrongAccepted
 from squall.core.threats import Threat, check_threat
 from squall.core.validation import at_least, one_of
@@ -89,7 +90,7 @@ def audit(
     check_arguments(threat, effort, seed, attacks, batch_size)
     group, folder = group or ProcessGroup(torch.device("cpu")), None if out is None else Path(out).expanduser()
     if group.size > 1 and folder is None:
-        raise ValueError("processes that share an audit meet in its folder; give `out`")
+        raise InputError("processes that share an audit meet in its folder; give `out`")
     targeted, began = targets is not None and targets is not False, time.perf_counter()
     goal = Targeted() if targeted else Goal() if reject is None else WrongAccepted(reject)
     train_mode = isinstance(model, nn.Module) and in_train_mode(model)
@@ -163,10 +164,10 @@ def check_arguments(threat: Threat, effort: str, seed: int, attacks: Sequence[An
     at_least(0, seed=seed)
     at_least(1, batch_size=1 if batch_size is None else batch_size)
     if isinstance(threat.eps, Tensor):
-        raise ValueError("an audit has one radius for all images; give eps as a plain number")
+        raise InputError("an audit has one radius for all images; give eps as a plain number")
     for attack in attacks:
         if not isinstance(attack, Attack):
-            raise ValueError(f"attack={attack!r} is not an attack; give one such as squall.attacks.PGD(steps=40)")
+            raise InputError(f"attack={attack!r} is not an attack; give one such as squall.attacks.PGD(steps=40)")
 
 
 def provenance(images: Any, model: UserModel) -> Provenance:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from squall.core.errors import InputError
 from squall.core.threats import Threat
 from squall.core.validation import as_images
 from squall.data import Chunk
@@ -22,29 +23,29 @@ def as_candidates(given: Any) -> Tensor:
     try:
         return as_images(read_array(Path(given).expanduser()) if isinstance(given, str | Path) else given)
     except ValueError as error:
-        raise ValueError(f"the candidates cannot be used: {error}") from None
+        raise InputError(f"the candidates cannot be used: {error}") from None
 
 
 def read_array(path: Path) -> Tensor:
     if not path.is_file():
-        raise ValueError(f"{path} does not exist")
+        raise InputError(f"{path} does not exist")
     if path.suffix.lower() == ".safetensors":
         arrays: Any = files.read_tensors(path)
     elif path.suffix.lower() in (".npy", ".npz"):
         arrays = np.load(path)
         arrays = {"images": arrays} if isinstance(arrays, np.ndarray) else arrays
     else:
-        raise ValueError(f"{path} is not a .safetensors, .npy or .npz file; save the images with numpy.save")
+        raise InputError(f"{path} is not a .safetensors, .npy or .npz file; save the images with numpy.save")
     found = {name: array for name in arrays if (array := arrays[name]).ndim == 4}
     if len(found) != 1:
-        raise ValueError(f"{path} holds {len(found)} arrays of shape (N, C, H, W); it must hold one")
+        raise InputError(f"{path} holds {len(found)} arrays of shape (N, C, H, W); it must hold one")
     return torch.as_tensor(found.popitem()[1])
 
 
 def check_candidates(candidates: Tensor, chunk: Chunk, count: int, threat: Threat) -> None:
     """Refuse candidates that are not these images' within the threat."""
     if tuple(candidates.shape) != (shape := (count, *chunk.images.shape[1:])):
-        raise ValueError(
+        raise InputError(
             f"the candidates have shape {tuple(candidates.shape)} and the audited images {shape}; give one for each "
             "image, in the same order and at the model's input size"
         )
@@ -52,7 +53,7 @@ def check_candidates(candidates: Tensor, chunk: Chunk, count: int, threat: Threa
         candidates[chunk.start : chunk.start + len(chunk.images)].to(chunk.images) - chunk.images
     )
     if len(outside := (~(distances <= threat.eps * (1 + ALLOWANCE) + 1e-6)).nonzero()):
-        raise ValueError(
+        raise InputError(
             f"candidate {chunk.start + int(outside[0])} is {float(distances[outside[0]]):.4g} from its image, outside "
             f"{threat}; check that they have the same order, size and radius as the audited images"
         )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from squall.core.errors import InputError
 from squall.evaluation.checks import Audit, Check, Evidence, NotRun, Verdict
 from squall.evaluation.records import Record, as_lines, from_lines
 from squall.evaluation.setup import NOTHING_LEFT
@@ -44,7 +45,7 @@ def measure(check: Check[Any], job: Callable[[Tensor], Evidence | NotRun], rows:
             return found
         values = {field.name: getattr(found, field.name).detach().float().cpu() for field in fields(check.evidence)}
         if any(each.shape != rows.shape for each in values.values()):
-            raise ValueError(f"its evidence must have one number for each of the {len(rows)} images")
+            raise InputError(f"its evidence must have one number for each of the {len(rows)} images")
         return values | {"measured": torch.ones(len(rows))} if values else {}
 
     found = attempt(columns) if len(rows) else {}

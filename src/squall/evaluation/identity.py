@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from squall.attacks import Attack
+from squall.core.errors import InputError
 from squall.core.threats import Threat
 from squall.core.validation import check_classes
 from squall.data import Batches
@@ -57,16 +58,16 @@ def survey(
 ) -> Survey:
     """Read all the data once. A bad image or label shows here, before hours are spent."""
     if reject is not None and not (isinstance(reject, Integral) and 0 <= reject < classes and classes > 2):
-        raise ValueError(f"reject={reject!r} must be one of the model's {classes} outputs, beside two classes or more")
+        raise InputError(f"reject={reject!r} must be one of the model's {classes} outputs, beside two classes or more")
     count, pixels, labels, targets = 0, hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
     seen = 0
     known = None if trained_on is None else trained_on.sort().values
     for chunk in batches.chunks(size):
         check_classes(chunk.labels, classes, chunk.targets if targeted else None)
         if targeted and chunk.targets is None:
-            raise ValueError("a targeted audit needs a target for each image; give targets, or a `target` column")
+            raise InputError("a targeted audit needs a target for each image; give targets, or a `target` column")
         if reject is not None and (chunk.labels == reject).any():
-            raise ValueError(f"some images have the label {reject}, which reject says is no class; check that number")
+            raise InputError(f"some images have the label {reject}, which reject says is no class; check that number")
         count += len(chunk.images)
         if known is not None:
             digests = image_digests(chunk.images)

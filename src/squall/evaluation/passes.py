@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from squall.core.errors import InputError
 from squall.data import Batches, Chunk
 from squall.evaluation import evidence
 from squall.evaluation.auditor import ATTACK_LOG, Auditor
@@ -67,7 +68,7 @@ class Passes:
         self.group.wait()
         whole = self.records.joined()
         if len(whole["labels"]) != self.count:
-            raise ValueError(
+            raise InputError(
                 f"{len(whole['labels'])} of {self.count} images were audited; the data must be the same each time that "
                 "it is read, and all processes must see one folder"
             )

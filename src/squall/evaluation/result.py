@@ -7,6 +7,7 @@ from typing import Self
 import torch
 
 from squall.core import threats
+from squall.core.errors import InputError
 from squall.evaluation.records import read_images, write_images
 from squall.reports import exports
 from squall.reports.summary import without_folders
@@ -63,4 +64,4 @@ class Result(Figures):
                 folder=folder,
             )
         except (KeyError, TypeError) as error:
-            raise ValueError(f"{folder} does not hold a whole audit ({error!r}); run it again elsewhere") from None
+            raise InputError(f"{folder} does not hold a whole audit ({error!r}); run it again elsewhere") from None

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from squall.core.errors import InputError
 from squall.core.threats import ROUNDING, Threat, per_image
 
 LEVELS = 255
@@ -13,7 +14,7 @@ LIFTS = (0.001, 0.1, 0.2, 0.3, 0.4, 0.5)
 def eight_bit(points: Tensor, images: Tensor, threat: Threat) -> Tensor:
     origin = (images * LEVELS).round()
     if (origin / LEVELS - images).abs().max() > ROUNDING:
-        raise ValueError("PNG export needs 8-bit images, and these have finer values; round them, or do without it")
+        raise InputError("PNG export needs 8-bit images, and these have finer values; round them, or do without it")
     offset, result = points * LEVELS - origin, origin / LEVELS
     for lift in LIFTS:
         rounded = (origin + offset.sign() * (offset.abs() + lift).floor()) / LEVELS

@@ -11,6 +11,7 @@ from torch import Tensor
 from squall.attacks import Attack
 from squall.attacks.gust import SURE
 from squall.attacks.task import Task, mean_and_deviation
+from squall.core.errors import InputError
 from squall.evaluation.choice import FIRST_DRAWS, compare
 from squall.evaluation.progress import ProgressLog
 from squall.evaluation.setup import Setup, Substitute
@@ -154,7 +155,7 @@ class Search:
         """Keep those of the candidates for these rows that are better than the best so far."""
         best, images = self._best, self.real.images[rows]
         if candidates.shape != images.shape or not self.real.threat.contains(candidates, images).all():
-            raise ValueError(f"an attack left {self.real.threat} or the range [0, 1]; end it with threat.project")
+            raise InputError(f"an attack left {self.real.threat} or the range [0, 1]; end it with threat.project")
         if not len(rows):
             return Offer(AttackRun(name, budget, 0, 0, 0), gradient, rows, best.margin[rows], rows > 0)
 

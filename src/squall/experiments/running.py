@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from squall import transforms
+from squall.core.errors import InputError
 from squall.core.validation import at_least, one_of
 from squall.data import Resize, open_data
 from squall.evaluation.result import Result
@@ -51,7 +52,7 @@ def reproduce(
     at_least(0, seed=seed)
     experiment, size, folder = EXPERIMENTS[name], Scale(scale, model), Path(out).expanduser().resolve()
     if model and not name.startswith("bart-"):
-        raise ValueError(f"{name} compares ways of training, so it trains its own models; leave out the model")
+        raise InputError(f"{name} compares ways of training, so it trains its own models; leave out the model")
     rows, lines = experiment.rows(size), list[Line]()
     shared = Path(store or folder.parent / STORE).expanduser().resolve()
     runner = Runner(

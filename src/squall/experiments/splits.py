@@ -5,6 +5,7 @@ from typing import Self
 
 import torch
 
+from squall.core.errors import InputError
 from squall.data import ImageSet, Resize, open_data
 from squall.runtime.seeding import seeded
 
@@ -25,7 +26,7 @@ class Splits:
         test = open_data(data, "test", resize=resize, classes=classes or train.classes)
         count = len(test.classes or ()) or int(max(train.labels.max(), test.labels.max())) + 1
         if count < 2:
-            raise ValueError(f"{data} has only one class; the experiments need two or more")
+            raise InputError(f"{data} has only one class; the experiments need two or more")
         if trains and train.fingerprint() == test.fingerprint():
             train, test = divided(train)
         if test.targets is None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from squall.core.errors import InputError
 from squall.data import ImageSet, Resize
 from squall.nets.pretrained import Classifier
 
@@ -66,4 +67,4 @@ def check_class_order(model: nn.Module, data: Any, outputs: int) -> None:
     if ours[: len(theirs)] != theirs:
         number = next(number for number, name in enumerate(theirs) if name != ours[number])
         cure = "open it with classes=model.classes" if isinstance(data, ImageSet) else "number it as model.classes does"
-        raise ValueError(f"class {number} is {theirs[number]!r} in the data and {ours[number]!r} in the model; {cure}")
+        raise InputError(f"class {number} is {theirs[number]!r} in the data and {ours[number]!r} in the model; {cure}")

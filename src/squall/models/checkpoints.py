@@ -9,6 +9,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from torch import Tensor, nn
 
+from squall.core.errors import InputError
 from squall.data import Resize
 from squall.defenses.barrage import Barrage
 from squall.defenses.noise import Noisy, inject_noise
@@ -65,13 +66,13 @@ def save(folder: Path, weights: Mapping[str, Tensor], architecture: Architecture
 
 def read_architecture(folder: Path) -> Architecture:
     if folder.is_file():
-        raise ValueError(f"{folder} is a file; give the folder that holds {WEIGHTS} and {CONFIG}. No pickle is loaded")
+        raise InputError(f"{folder} is a file; give the folder that holds {WEIGHTS} and {CONFIG}. No pickle is loaded")
     try:
         return Architecture.model_validate(files.read_json(folder / CONFIG).get("model"))
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, ("model", *fault["loc"])))
-        raise ValueError(f"{folder / CONFIG} is not that of a training run: {key}: {fault['msg']}") from None
+        raise InputError(f"{folder / CONFIG} is not that of a training run: {key}: {fault['msg']}") from None
 
 
 def load(folder: str | Path, net: nn.Module | None = None) -> nn.Module:
@@ -86,7 +87,7 @@ def load(folder: str | Path, net: nn.Module | None = None) -> nn.Module:
         if net is not None:
             net = deepcopy(net).to("cpu", torch.float32)
         elif architecture.net is None:
-            raise ValueError(f"{folder} holds weights for a module of your own; use squall.load(folder, net=YourNet())")
+            raise InputError(f"{folder} holds weights for a module of your own; use squall.load(folder, net=YourNet())")
         else:
             channels, width = architecture.shape[0], architecture.width
             net = registry.build(architecture.net, classes=architecture.outputs, channels=channels, width=width)
@@ -95,12 +96,12 @@ def load(folder: str | Path, net: nn.Module | None = None) -> nn.Module:
         model.load_state_dict(files.read_tensors(folder / WEIGHTS))
     except RuntimeError as error:
         cause = " ".join(str(error).split())
-        raise ValueError(f"{folder / WEIGHTS} is for another network; give the one trained. {cause:.300}") from None
+        raise InputError(f"{folder / WEIGHTS} is for another network; give the one trained. {cause:.300}") from None
     trained_on = files.read_tensors(folder / TRAINED_ON)["digests"].clone() if (folder / TRAINED_ON).exists() else None
     config = files.read_json(folder / CONFIG)
     try:
         resize = Resize(**config["resize"]) if config.get("resize") else native_size(architecture.shape)
     except TypeError as error:
-        raise ValueError(f"`resize` in {folder / CONFIG} is not valid ({error}); restore the file") from None
+        raise InputError(f"`resize` in {folder / CONFIG} is not valid ({error}); restore the file") from None
     attach(model, config.get("classes"), resize, trained_on)
     return model.eval()

@@ -13,6 +13,7 @@ from types import ModuleType
 
 from torch import nn
 
+from squall.core.errors import InputError
 from squall.data.opening import PICKLES
 from squall.models.attributes import as_classifier
 from squall.nets.pretrained import Classifier
@@ -26,19 +27,19 @@ def from_code(spec: str) -> Classifier:
     place, _, name = spec.rpartition(":")
     for path in map(Path, (spec, place)):
         if path.suffix.lower() in PICKLES and (path.exists() or path == Path(spec)):
-            raise ValueError(
+            raise InputError(
                 f"{path} is a pickle, which can run any code, so Squall does not load it; {WRITE_A_LOADER}"
             )
     if spec.endswith(".safetensors"):
-        raise ValueError(f"{spec} holds only weights; give the folder of the run that wrote it, or {WRITE_A_LOADER}")
+        raise InputError(f"{spec} holds only weights; give the folder of the run that wrote it, or {WRITE_A_LOADER}")
     if spec.endswith(".py"):
-        raise ValueError(f"{spec} needs the name of the function that builds the model, as in {spec}:load")
+        raise InputError(f"{spec} needs the name of the function that builds the model, as in {spec}:load")
     is_file = place.endswith(".py")
     if not name.isidentifier() or not (is_file or all(map(str.isidentifier, place.split(".")))):
-        raise ValueError(f"there is no model {spec!r}; give {FORMS}")
+        raise InputError(f"there is no model {spec!r}; give {FORMS}")
     file = Path(place).expanduser().resolve()
     if is_file and not file.is_file():
-        raise ValueError(f"{file} does not exist; check the path in {spec}")
+        raise InputError(f"{file} does not exist; check the path in {spec}")
 
     with _importing_from(file.parent if is_file else Path.cwd()):
         with _users_code(f"importing {place}"):
@@ -50,7 +51,7 @@ def from_code(spec: str) -> Classifier:
     if isinstance(built, Classifier):
         return built
     if not isinstance(built, nn.Module):
-        raise ValueError(f"{spec} gave a {type(built).__name__}; it must return the model, as a torch.nn.Module")
+        raise InputError(f"{spec} gave a {type(built).__name__}; it must return the model, as a torch.nn.Module")
     return as_classifier(built)
 
 
@@ -59,7 +60,7 @@ def _attribute(module: ModuleType, name: str, place: str) -> object:
         functions = inspect.getmembers(module, inspect.isfunction)
         own = [key for key, function in functions if function.__module__ == module.__name__]
         cure = f"choose from {', '.join(own)}" if own else "add a function of that name that returns the model"
-        raise ValueError(f"{place} has no `{name}`; {cure}")
+        raise InputError(f"{place} has no `{name}`; {cure}")
     return getattr(module, name)
 
 
@@ -112,7 +113,7 @@ def _users_code(doing: str) -> Iterator[None]:
         libraries = (sys.prefix, sys.base_prefix, __file__, "<")
         theirs = [frame for frame in frames if not frame.filename.startswith(libraries)]
         where = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
-        raise ValueError(f"{doing} raised {type(error).__name__}{where}: {error}; {_cure(error)}") from error
+        raise InputError(f"{doing} raised {type(error).__name__}{where}: {error}; {_cure(error)}") from error
 
 
 def _cure(error: BaseException) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from squall.core.errors import InputError
 from squall.data.resize import Resize
 from squall.models.attributes import as_classifier
 from squall.models.checkpoints import load
@@ -32,13 +33,13 @@ def open_model(
     """
     spec = str(spec)
     if (mean is None) != (std is None):
-        raise ValueError("mean and std go together; give both or neither")
+        raise InputError("mean and std go together; give both or neither")
     normalize = None if mean is None or std is None else Normalize(mean, std)
     library, _, name = spec.partition(":")
     from_library = library in ("timm", "hf") and bool(name)
     is_run = bool(spec) and Path(spec).expanduser().is_dir()
     if normalize is not None and (from_library or is_run):
-        raise ValueError(f"{spec} normalises its own input; leave out mean and std")
+        raise InputError(f"{spec} normalises its own input; leave out mean and std")
 
     if from_library:
         classifier = timm_classifier(name) if library == "timm" else hf_classifier(name)
@@ -55,14 +56,14 @@ def open_model(
 
 def _normalized(classifier: Classifier, normalize: Normalize) -> Classifier:
     if any(isinstance(layer, Normalize) for layer in classifier.module.modules()):
-        raise ValueError("the model already has a Normalize layer; leave out mean and std")
+        raise InputError("the model already has a Normalize layer; leave out mean and std")
     return replace(classifier, module=in_front(normalize, classifier.module))
 
 
 def _resized(classifier: Classifier, size: int | Sequence[int]) -> Classifier:
     sides = tuple(size) if isinstance(size, Sequence) else (size,)
     if len(sides) not in (1, 2):
-        raise ValueError(f"size={size!r} must be one side, or a height and a width")
+        raise InputError(f"size={size!r} must be one side, or a height and a width")
     shape = (sides[0], sides[-1])
     return replace(classifier, resize=replace(classifier.resize, size=shape) if classifier.resize else Resize(shape))
 
@@ -73,10 +74,10 @@ def _check_size(classifier: Classifier, spec: str) -> None:
             with torch.no_grad():
                 classifier.module(torch.zeros(1, resize.channels or 3, *resize.size))
         except (AssertionError, RuntimeError, ValueError) as error:
-            raise ValueError(f"{spec} does not take size {resize.size} ({error}); leave out the size") from None
+            raise InputError(f"{spec} does not take size {resize.size} ({error}); leave out the size") from None
 
 
 def _from_run(folder: Path) -> Classifier:
     if (folder / "preprocessor_config.json").exists():
-        raise ValueError(f"{folder} holds a transformers model; give it as hf:{folder}")
+        raise InputError(f"{folder} holds a transformers model; give it as hf:{folder}")
     return as_classifier(load(folder))

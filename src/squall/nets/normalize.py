@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from squall.core.errors import InputError
+
 
 class Normalize(nn.Module):
     """`(images - mean) / std` for `(N, C, H, W)` images. Each is one number, or one for each channel."""
@@ -16,11 +18,11 @@ class Normalize(nn.Module):
         super().__init__()
         means, stds = _per_channel("mean", mean), _per_channel("std", std)
         if len(means) != len(stds) and 1 not in (len(means), len(stds)):
-            raise ValueError(f"mean has {len(means)} numbers and std has {len(stds)}; give one for each channel")
+            raise InputError(f"mean has {len(means)} numbers and std has {len(stds)}; give one for each channel")
         if not (stds > 0).all():
-            raise ValueError(f"std={std!r} must be above 0")
+            raise InputError(f"std={std!r} must be above 0")
         if means.max() > 1:
-            raise ValueError(f"mean={mean!r} is outside the pixel range [0, 1]; divide mean and std by 255")
+            raise InputError(f"mean={mean!r} is outside the pixel range [0, 1]; divide mean and std by 255")
         means, stds = torch.broadcast_tensors(means, stds)
         self.register_buffer("mean", means.clone())
         self.register_buffer("std", stds.clone())
@@ -39,5 +41,5 @@ def _per_channel(name: str, given: float | Sequence[float] | Tensor) -> Tensor:
     except (TypeError, ValueError, RuntimeError):
         values = torch.empty(0)
     if not len(values) or not values.isfinite().all():
-        raise ValueError(f"{name}={given!r} must be a finite number, or one for each channel")
+        raise InputError(f"{name}={given!r} must be a finite number, or one for each channel")
     return values

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from squall.core.errors import InputError
 from squall.core.validation import at_least
 from squall.data.classes import BACKGROUND, IMAGENET_CLASSES, imagenet
 from squall.data.pixels import pixels_of
@@ -52,15 +53,15 @@ def timm_classifier(
         net: Any = timm.create_model(name, pretrained=pretrained)
     except Exception as error:  # timm and the hub client have no common base for their errors.
         cure = "check the name with timm.list_pretrained(), and the connection"
-        raise ValueError(f"timm:{name} cannot be loaded ({error}); {cure}") from None
+        raise InputError(f"timm:{name} cannot be loaded ({error}); {cure}") from None
     if classes is not None:
         net.reset_classifier(classes)
     elif not any_head and (not net.num_classes or gives_embedding(net.pretrained_cfg)):
-        raise ValueError(f"timm:{name} gives features or an embedding and has no classifier; choose a fine-tuned model")
+        raise InputError(f"timm:{name} gives features or an embedding and has no classifier; choose a fine-tuned model")
 
     config = timm.data.resolve_model_data_config(net)
     if config["crop_mode"] not in ("center", "squash") or config["crop_pct"] > 1:
-        raise ValueError(f"timm:{name} pads its images, which Squall's resize does not; load it in a file of your own")
+        raise InputError(f"timm:{name} pads its images, which Squall's resize does not; load it in a file of your own")
     channels, height, width = config["input_size"]
     squash = config["crop_mode"] == "squash"
     resize = Resize((height, width), config["crop_pct"], config["interpolation"], channels, squash)
@@ -113,7 +114,7 @@ def hf_classifier(name: str) -> Classifier:
     try:
         from transformers import AutoImageProcessor, AutoModelForImageClassification
     except ImportError:
-        raise ValueError(f"hf:{name} needs the `transformers` library; run pip install transformers") from None
+        raise InputError(f"hf:{name} needs the `transformers` library; run pip install transformers") from None
 
     try:
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
@@ -122,19 +123,19 @@ def hf_classifier(name: str) -> Classifier:
         )
     except Exception as error:  # As with timm.
         cure = "check the name and the connection, and that it is an image classifier with safetensors weights"
-        raise ValueError(f"hf:{name} cannot be loaded ({error}); {cure}") from None
+        raise InputError(f"hf:{name} cannot be loaded ({error}); {cure}") from None
     if missing := sorted(key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")):
-        raise ValueError(f"hf:{name} has no trained weights for {missing[0]}; choose a fine-tuned classifier")
+        raise InputError(f"hf:{name} has no trained weights for {missing[0]}; choose a fine-tuned classifier")
     if net.config.model_type == "timm_wrapper":
-        raise ValueError(f"hf:{name} is a timm model; give it as timm:{name}")
+        raise InputError(f"hf:{name} is a timm model; give it as timm:{name}")
     if not net.config.num_labels:
-        raise ValueError(f"hf:{name} gives features and has no classifier; choose a fine-tuned model")
+        raise InputError(f"hf:{name} gives features and has no classifier; choose a fine-tuned model")
 
     resize = _hf_resize(processor, getattr(net.config, "num_channels", 3))
     normalizes = getattr(processor, "do_normalize", False)
     normalize = Normalize(processor.image_mean, processor.image_std) if normalizes else Normalize(0, 1)
     if resize is None or not _matches(processor, resize, normalize):
-        raise ValueError(
+        raise InputError(
             f"hf:{name} prepares images with a {type(processor).__name__}, whose steps Squall cannot reproduce; "
             "load it in a file of your own, with those steps inside the model"
         )

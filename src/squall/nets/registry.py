@@ -4,6 +4,7 @@ import re
 
 from torch import nn
 
+from squall.core.errors import InputError
 from squall.core.validation import at_most
 from squall.nets.pretrained import timm_classifier
 from squall.nets.resnet import ResNet
@@ -22,21 +23,21 @@ def build(name: str, *, classes: int, channels: int = 3, width: int = 16) -> nn.
     Its weights are random. `channels` and `width`, that of the first layer, apply to Squall's own networks.
     """
     if name.startswith(TIMM):
-        return timm_classifier(name.removeprefix(TIMM), pretrained=False, classes=classes).module
+        return timm_classifier(name.removeprefix(TIMM), pretrained=False, classes=classes, any_head=True).module
     if match := re.fullmatch(r"resnet(\d+)", name):
         check_size(int(match[1]), width)
         return ResNet(int(match[1]), classes=classes, channels=channels, width=width)
     if match := re.fullmatch(r"wrn-(\d+)-(\d+)", name):
         check_size(int(match[1]), width * int(match[2]))
         return WideResNet(int(match[1]), int(match[2]), classes=classes, channels=channels, width=width)
-    raise ValueError(f"net={name!r} is unknown; choose resnet20, wrn-28-4, wrn-34-10, timm:NAME or a run's folder")
+    raise InputError(f"net={name!r} is unknown; choose resnet20, wrn-28-4, wrn-34-10, timm:NAME or a run's folder")
 
 
 def check_size(depth: int, width: int) -> None:
     """Three stages of 3 x 3 convolutions, at 1, 2 and 4 times `width`, average 63 `width` squared weights a layer."""
     at_most(MOST_DEPTH, depth=depth)
     if (weights := 63 * depth * width**2) > MOST_WEIGHTS:
-        raise ValueError(
+        raise InputError(
             f"a network of depth {depth} and width {width} has about {weights:.1e} weights, over the limit of "
             f"{MOST_WEIGHTS:.0e}; choose a smaller width or depth"
         )

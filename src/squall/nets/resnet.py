@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from squall.core.errors import InputError
 from squall.nets.normalize import Normalize
 
 
@@ -69,7 +70,7 @@ class ResNet(nn.Module):
     def __init__(self, depth: int = 20, *, classes: int = 10, channels: int = 3, width: int = 16) -> None:
         super().__init__()
         if depth < 8 or depth % 6 != 2:
-            raise ValueError(f"depth={depth} is not that of a CIFAR ResNet; use 6n + 2, such as 8, 20 or 56")
+            raise InputError(f"depth={depth} is not that of a CIFAR ResNet; use 6n + 2, such as 8, 20 or 56")
         self.normalize = centring(channels)
         self.stem = ConvNorm(channels, width)
         count = (depth - 2) // 6

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from squall.core.errors import InputError
 from squall.runtime import files, seeding
 from squall.runtime.fast import has_fast_bfloat16
 from squall.runtime.files import CONFIG, WEIGHTS
@@ -80,7 +81,7 @@ class Surrogates:
         """The surrogates that `train_surrogates` wrote to `folder`, frozen and in eval mode."""
         config = files.read_json(Path(folder) / CONFIG)
         if "surrogates" not in config:
-            raise ValueError(f"surrogates={str(folder)!r} holds something else; give a folder from train_surrogates")
+            raise InputError(f"surrogates={str(folder)!r} holds something else; give a folder from train_surrogates")
         tensors = files.read_tensors(Path(folder) / WEIGHTS)
         with seeding.preserved(), torch.inference_mode(False):
             nets = {name: Surrogate(config["channels"], features) for name, features in config["surrogates"].items()}
@@ -88,7 +89,7 @@ class Surrogates:
             try:
                 net.load_state_dict({key: tensors[f"{name}/{key}"] for key in net.state_dict()})
             except (KeyError, RuntimeError):
-                raise ValueError(f"{WEIGHTS} in {folder} does not match its config for {name!r}; train again") from None
+                raise InputError(f"{WEIGHTS} in {folder} does not match its config for {name!r}; train again") from None
             net.eval().requires_grad_(False)
         return cls(config["channels"], nets)
 
@@ -96,13 +97,13 @@ class Surrogates:
         """Refuse transforms that have no surrogate here."""
         missing = [t.name for t in transforms if t.name not in self.nets and t.suits(self.channels)]
         if missing:
-            raise ValueError(f"surrogates has no network for {', '.join(missing)}; train those too, or exclude them")
+            raise InputError(f"surrogates has no network for {', '.join(missing)}; train those too, or exclude them")
 
     def pull_back(self, transform: Transform, images: Tensor, params: Params) -> Callable[[Tensor], Tensor]:
         """The surrogate's backward pass at these images. The network runs only then, so no activations are kept."""
         n, channels, height, width = images.shape
         if channels != self.channels:
-            raise ValueError(
+            raise InputError(
                 f"surrogates are for {self.channels}-channel images, not {channels}; train on images like these"
             )
 

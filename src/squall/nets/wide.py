@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from squall.core.errors import InputError
 from squall.nets.resnet import ConvNorm, centring, convolution, stages
 
 
@@ -28,7 +29,7 @@ class WideResNet(nn.Module):
     ) -> None:
         super().__init__()
         if depth < 10 or depth % 6 != 4:
-            raise ValueError(f"depth={depth} is not that of a WideResNet; use 6n + 4, such as 16, 28 or 34")
+            raise InputError(f"depth={depth} is not that of a WideResNet; use 6n + 4, such as 16, 28 or 34")
         self.normalize = centring(channels)
         self.stem = convolution(channels, width)
         self.blocks = nn.Sequential(*(WideBlock(*sizes) for sizes in stages(width, width * widen, (depth - 4) // 6)))

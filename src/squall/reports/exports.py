@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +19,23 @@ from squall.runtime import files
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write_table(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    """A CSV file in which no text can be taken for a formula. Beyond ASCII, Excel needs a byte order mark."""
+def write_table(path: Path, rows: Iterable[Mapping[str, Any]], columns: Sequence[str] = ()) -> None:
+    """A CSV file in which no text can be taken for a formula. Beyond ASCII, Excel needs a byte order mark.
+
+    With `columns` given, the rows are taken one at a time.
+    """
 
     def cell(value: Any) -> Any:
         if isinstance(value, str):
             return "'" + value if value.lstrip(" ").startswith(FORMULA_STARTS) else value
         return f"{value:.6g}" if isinstance(value, float | np.floating) else value
 
-    text, cells = io.StringIO(), [{name: cell(value) for name, value in row.items()} for row in rows]
-    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in cells for name in row)))
+    if not columns:
+        rows = list(rows)
+        columns = list(dict.fromkeys(name for row in rows for name in row))
+    writer = csv.DictWriter(text := io.StringIO(), columns)
     writer.writeheader()
-    writer.writerows(cells)
+    writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)
     content = text.getvalue()
     files.write_text(path, content if content.isascii() else "\ufeff" + content)
 
@@ -68,7 +73,7 @@ def write_per_image(result: Figures, path: Path) -> None:
         }
         for row, label in enumerate(outcomes.labels.tolist())
     )
-    write_table(path, rows)
+    write_table(path, rows, ["index", "name", "label", "class", "clean_answer", "attacked_answer", *columns])
 
 
 def picture(image: Tensor) -> Image.Image:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from squall import transforms
 from squall.core import validation
+from squall.core.errors import InputError
 from squall.defenses.barrage import Barrage
 from squall.runtime import files, seeding
 
@@ -28,9 +29,9 @@ def contact_sheet(image: Tensor, out: str | Path, seed: int = 0) -> Path:
     out = Path(out)
     kind = PIL.Image.registered_extensions().get(out.suffix.lower())
     if kind not in PIL.Image.SAVE or out.is_dir():
-        raise ValueError(f"out={str(out)!r} does not name a picture file; end it in .png or .jpg")
+        raise InputError(f"out={str(out)!r} does not name a picture file; end it in .png or .jpg")
     if image.ndim != 3:
-        raise ValueError(f"image has shape {tuple(image.shape)}; give one image as (C, H, W)")
+        raise InputError(f"image has shape {tuple(image.shape)}; give one image as (C, H, W)")
     images = validation.as_images(image[None])
 
     tiles = {"original": _picture(images)}

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from squall.core import stats
+from squall.core.errors import InputError
 from squall.core.stats import Estimate
 from squall.core.threats import StoredThreat, Threat
 from squall.results.diagnosis import Diagnosis
@@ -174,7 +175,7 @@ class Figures:
         """Accuracy when the same image may be submitted `retries` times and one mistake is enough."""
         hits = self.outcomes.hits(self.outcomes.clean if clean else self.outcomes.attacked)
         if not 1 <= retries <= hits.shape[1]:
-            raise ValueError(
+            raise InputError(
                 f"retries={retries} cannot be estimated from {hits.shape[1]} draws; ask for 1 to that many"
             )
         return self.rate(hits, retries)

@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from squall.core.errors import InputError
 from squall.runtime.memory import out_of_memory
 from squall.runtime.randomness import Randomness, randomness, same_logits, seedable
 from squall.runtime.seeding import preserved, seeded
@@ -98,9 +99,9 @@ def first_working(model: UserModel, images: Tensor) -> UserModel:
             if out_of_memory(error):
                 raise
             errors.append(error)
-    if isinstance(errors[0], ValueError):
+    if isinstance(errors[0], InputError):
         raise errors[0]
-    raise ValueError(
+    raise InputError(
         f"the model fails on images of shape {tuple(images[:1].shape)} ({type(errors[0]).__name__}: {errors[0]}); "
         "check that their size and channels are those that it expects"
     ) from errors[0]
@@ -121,11 +122,11 @@ def keeps_state(model: UserModel, images: Tensor, snapshot: Snapshot) -> bool:
 
 def checked_logits(logits: object, images: Tensor) -> Tensor:
     if not isinstance(logits, Tensor):
-        raise ValueError(f"the model returns a {type(logits).__name__}; wrap it to return the logits alone")
+        raise InputError(f"the model returns a {type(logits).__name__}; wrap it to return the logits alone")
     if logits.ndim == len(images) == 1:  # a bare `squeeze` in the model takes a batch of one with it
         logits = logits[None]
     if logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
-        raise ValueError(
+        raise InputError(
             f"the model returns shape {tuple(logits.shape)} for {len(images)} images; "
             f"it must return ({len(images)}, classes), a logit for each of two classes or more"
         )

@@ -11,6 +11,7 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from squall.core.errors import InputError
 from squall.runtime.identity import differences
 
 FORMAT = 1
@@ -49,13 +50,13 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
-        raise ValueError(f"{path} does not exist; is {path.parent} the folder that the run wrote?") from None
+        raise InputError(f"{path} does not exist; is {path.parent} the folder that the run wrote?") from None
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        raise InputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict) or not isinstance(version := content.pop("format", None), int):
-        raise ValueError(f"{path} has no `format` number, so Squall did not write it")
+        raise InputError(f"{path} has no `format` number, so Squall did not write it")
     if version > FORMAT:
-        raise ValueError(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade Squall")
+        raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade Squall")
     return content
 
 
@@ -70,7 +71,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         return safetensors.torch.load_file(path)
     except (FileNotFoundError, safetensors.SafetensorError) as error:
-        raise ValueError(f"{path} is not a whole safetensors file, and Squall loads no pickles: {error}") from None
+        raise InputError(f"{path} is not a whole safetensors file, and Squall loads no pickles: {error}") from None
 
 
 @contextmanager
@@ -81,13 +82,13 @@ def reserved(folder: Path, settings: Mapping[str, Any], writes: Collection[str] 
         writes: Patterns for the files that the job may replace. A folder that holds one from elsewhere is refused.
     """
     if folder.is_file():
-        raise ValueError(f"{folder} is a file; choose a new or empty folder")
+        raise InputError(f"{folder} is a file; choose a new or empty folder")
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.resolve() / LOCK, is_singleton=True)  # a job may hold its folder again, to save into it
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        raise ValueError(f"another command is writing to {folder}; wait for it, or choose another folder") from None
+        raise InputError(f"another command is writing to {folder}; wait for it, or choose another folder") from None
     try:
         check_same_job(folder, json.loads(json.dumps(settings)), writes)
         yield
@@ -101,13 +102,13 @@ def reserved(folder: Path, settings: Mapping[str, Any], writes: Collection[str] 
 def check_same_job(folder: Path, wanted: dict[str, Any], writes: Collection[str]) -> None:
     if not (folder / SETTINGS).exists():
         if any(any(folder.glob(pattern)) for pattern in writes):
-            raise ValueError(f"{folder} already holds other files; choose a new or empty folder")
+            raise InputError(f"{folder} already holds other files; choose a new or empty folder")
     elif (stored := read_json(folder / SETTINGS)) == wanted:
         return
     # A job that stopped before it had finished anything leaves its folder free.
     elif any(path.name != SETTINGS for path in folder.glob("[!.]*")):
         if changes := list(differences(stored, wanted)):
-            raise ValueError(
+            raise InputError(
                 f"{folder} holds a run with other settings ({'; '.join(changes[:MOST_CHANGES])}); choose another folder"
             )
         if wanted.get("parts", {}).keys() <= stored.get("parts", {}).keys():

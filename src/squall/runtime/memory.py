@@ -6,6 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from squall.core.errors import InputError
+
 T = TypeVar("T")
 
 
@@ -44,7 +46,7 @@ class MicroBatches:
                 if not out_of_memory(error):
                     raise
                 if end - start == 1:
-                    raise ValueError(
+                    raise InputError(
                         "one image does not fit in memory; use a smaller size or another device"
                     ) from error
                 self.size = (end - start) // 2

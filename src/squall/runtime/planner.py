@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from squall.core.errors import InputError
 from squall.core.threats import cosines
 from squall.losses import soft_margin
 from squall.runtime.calling import Model, UserModel, attempt
@@ -105,7 +106,7 @@ def plan_training(
     if compile == "auto":
         compile = pixels >= COMPILE_PIXELS.get(device.type, torch.inf) and can_compile(device)
     elif compile and not can_compile(device):
-        raise ValueError(f"compile=true needs a working compiler for {device.type}; install one, or set compile=false")
+        raise InputError(f"compile=true needs a working compiler for {device.type}; install one, or set compile=false")
     return replace(plan, bfloat16=plan.bfloat16 or precision == "bfloat16", compile=compile)
 
 

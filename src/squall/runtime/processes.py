@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from squall.core.errors import InputError
+
 
 @dataclass(frozen=True)
 class ProcessGroup:
@@ -60,12 +62,12 @@ def pick_device(device: str | torch.device | None) -> torch.device:
     try:
         chosen = torch.device(device or best)
     except RuntimeError:
-        raise ValueError(f"device={device!r} is unknown; use cpu, cuda, cuda:1 or the like") from None
+        raise InputError(f"device={device!r} is unknown; use cpu, cuda, cuda:1 or the like") from None
     if chosen.type == "cpu":
         return chosen
     index = int(os.environ.get("LOCAL_RANK", 0)) if chosen.index is None else chosen.index
     if chosen.type != best.type or index >= torch.accelerator.device_count():
-        raise ValueError(f"this machine has no device {chosen.type}:{index}; use device='cpu', or fewer processes")
+        raise InputError(f"this machine has no device {chosen.type}:{index}; use device='cpu', or fewer processes")
     return torch.device(chosen.type, index)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from squall.core.errors import InputError
 from squall.runtime.seeding import Generator, adopting
 
 
@@ -60,7 +61,7 @@ def restoring(model: nn.Module) -> Iterator[Snapshot]:
     Norm layers use their stored statistics. Other layers keep their mode, so noise that is on stays on.
     """
     if not isinstance(model, nn.Module):
-        raise ValueError(f"the model must be an nn.Module, not {type(model).__name__}; wrap it in one")
+        raise InputError(f"the model must be an nn.Module, not {type(model).__name__}; wrap it in one")
     modes = {module: module.training for module in model.modules()}
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     with torch.inference_mode(False), adopting(own_generators(model)):

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
+from squall.core.errors import InputError
 from squall.core.validation import as_images, as_labels
 from squall.data import Batches, ImageSet, Resize, open_data
 from squall.data.batches import reloaded
-from squall.data.folders import IMAGE_SUFFIXES
 from squall.data.labels import Numbered
-from squall.data.listing import Files, Listing, is_system_file
+from squall.data.listing import IMAGE_SUFFIXES, Files, Listing, is_system_file
 from squall.runtime.seeding import derive, seeded
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
@@ -103,7 +103,7 @@ class DatasetData(TrainingData):
         self.dataset = data if self.loader is None else data.dataset
         count = Batches(data).count
         if count is None or count != len(self.dataset):
-            raise ValueError(
+            raise InputError(
                 f"training shuffles the data itself, so it cannot take this {type(data).__name__}; give a Dataset with"
                 " a length and single images as items, or a plain DataLoader over all of one"
             )
@@ -126,7 +126,7 @@ def open_training_data(data: Any, resize: Resize | None, classes: list[str] | No
         return FileData(data)
     if isinstance(data, Tensor | np.ndarray):
         if labelled:
-            raise ValueError("the images have no labels; give data=(images, labels)")
+            raise InputError("the images have no labels; give data=(images, labels)")
         return ArrayData(data, torch.zeros(len(data), dtype=torch.long))
     if isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[0], Tensor | np.ndarray):
         return ArrayData(*data)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from squall.core.errors import InputError
 from squall.core.version import VERSION
 from squall.models import checkpoints
 from squall.runtime import files
@@ -43,13 +44,13 @@ class Folder:
         elif (path / files.WEIGHTS).exists():
             self.state.history, self.state.chosen = read_history(path), files.read_tensors(path / files.WEIGHTS)
             if not trainer.is_finished():
-                raise ValueError(
+                raise InputError(
                     f"{path} holds a model from part of this run, and the {STATE} that resuming needs is gone; "
                     "restore that file, or choose another folder"
                 )
         done = len(self.state.history)
         if self.group.sum(torch.tensor(done, device=self.group.device)) != done * self.group.size:
-            raise ValueError(f"the processes see different runs in {path}; use a folder that all machines share")
+            raise InputError(f"the processes see different runs in {path}; use a folder that all machines share")
 
     def commit(self) -> None:
         if self.group.is_main:

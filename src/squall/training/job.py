@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from squall.core.errors import InputError
 from squall.core.validation import check_classes
 from squall.data import Resize
 from squall.defenses.barrage import barrages_in
@@ -94,18 +95,22 @@ def starting_point(model: nn.Module | None, recipe: Recipe) -> tuple[str | None,
     """The network's name and width, and the network itself unless it must be built to fit the data."""
     if model is not None:
         if not isinstance(model, nn.Module):
-            raise ValueError(f"model must be an nn.Module, or None for the recipe's net, not {model!r:.60}")
+            raise InputError(f"model must be an nn.Module, or None for the recipe's net, not {model!r:.60}")
         if recipe.barrage and barrages_in(model):
-            raise ValueError("the model has a barrage and the recipe adds another; pass the plain network")
+            raise InputError("the model has a barrage and the recipe adds another; pass the plain network")
         return None, recipe.width, as_classifier(copy.deepcopy(model).to("cpu", torch.float32))
     if recipe.net.startswith(registry.TIMM):
         name = recipe.net.removeprefix(registry.TIMM)
-        return recipe.net, recipe.width, timm_classifier(name, pretrained=recipe.pretrained)
+        return (
+            recipe.net,
+            recipe.width,
+            timm_classifier(name, pretrained=recipe.pretrained, any_head=recipe.head == "new"),
+        )
     if ((folder := Path(recipe.net).expanduser()) / files.SETTINGS).is_file():
         earlier, run = checkpoints.read_architecture(folder), open_model(str(folder))
         return earlier.net, earlier.width, replace(run, module=checkpoints.undefended(run.module))
     if recipe.objective == "adapt":
-        raise ValueError(f"net={recipe.net!r} is untrained, so it cannot teach; set net to timm:NAME or a run's folder")
+        raise InputError(f"net={recipe.net!r} is untrained, so it cannot teach; set net to timm:NAME or a run's folder")
     return recipe.net, recipe.width, None
 
 
@@ -116,12 +121,12 @@ def count_outputs(net: nn.Module, example: Tensor) -> int:
     try:
         logits = net.eval()(torch.cat([example, example]))
     except (RuntimeError, AssertionError) as error:  # timm asserts its input size
-        raise ValueError(f"the model cannot take images of shape {shape}: {error}; resize them to fit") from error
+        raise InputError(f"the model cannot take images of shape {shape}: {error}; resize them to fit") from error
     if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != 2:
         found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise ValueError(f"the model gave {found} for 2 images; it must return logits of shape (N, classes)")
+        raise InputError(f"the model gave {found} for 2 images; it must return logits of shape (N, classes)")
     if logits.shape[1] < 2:
-        raise ValueError("there is only one class; training needs two or more, and a logit for each")
+        raise InputError("there is only one class; training needs two or more, and a logit for each")
     if logits.min() >= 0 and torch.allclose(logits.sum(1), logits.new_ones(2)):
-        raise ValueError("the model returns probabilities; remove its last softmax, since training needs logits")
+        raise InputError("the model returns probabilities; remove its last softmax, since training needs logits")
     return logits.shape[1]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from squall.core.errors import InputError
 from squall.core.validation import at_least
 from squall.models.attributes import attach
 from squall.runtime.processes import process_group
@@ -33,7 +34,7 @@ class Progress(NamedTuple):
     history: list[dict[str, Any]]
 
 
-class Diverged(ValueError):
+class Diverged(InputError):
     """The loss or the weights blew up. The run's folder keeps the last good checkpoint."""
 
 

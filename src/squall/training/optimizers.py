@@ -5,6 +5,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from squall.attacks.rules import cosine
+from squall.core.errors import InputError
 from squall.defenses.noise import Gaussian
 from squall.training.recipe import Recipe
 
@@ -22,7 +23,7 @@ def decay_groups(model: nn.Module, recipe: Recipe) -> list[dict]:
         if parameter.requires_grad:
             groups.setdefault(special.get(parameter, recipe.weight_decay), []).append(parameter)
     if not groups:
-        raise ValueError("the model has no parameter that requires a gradient; call model.requires_grad_()")
+        raise InputError("the model has no parameter that requires a gradient; call model.requires_grad_()")
     return [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from squall.core.errors import InputError
 from squall.core.numbers import fraction
 
 FOLDER = Path(__file__).parent / "recipes"
@@ -92,13 +93,13 @@ class Recipe(BaseModel):
     def check_together(self) -> Self:
         defended = self.noise != "none" or self.barrage
         if self.select == "attacked" and self.validation and not self.validation_steps:
-            raise ValueError("select='attacked' needs validation_steps of 1 or more; set them, or select='clean'")
+            raise InputError("select='attacked' needs validation_steps of 1 or more; set them, or select='clean'")
         if self.objective in ("adapt", "advrt") and not defended:
-            raise ValueError(f"objective={self.objective!r} trains through a defence; set barrage or noise")
+            raise InputError(f"objective={self.objective!r} trains through a defence; set barrage or noise")
         if self.objective == "adapt" and self.net.startswith("timm:") and not (self.pretrained and self.head == "keep"):
-            raise ValueError("objective='adapt' learns from the network as it comes; set pretrained=true, head='keep'")
+            raise InputError("objective='adapt' learns from the network as it comes; set pretrained=true, head='keep'")
         if self.objective == "l2l" and self.steps > 2:
-            raise ValueError(f"steps={self.steps} counts the calls of L2L's attacker; set steps to 1 or 2")
+            raise InputError(f"steps={self.steps} counts the calls of L2L's attacker; set steps to 1 or 2")
         return self
 
 
@@ -114,7 +115,7 @@ def read_recipe(source: str | Path | Recipe | Mapping[str, Any] | None = None, /
     elif source is None or isinstance(source, Recipe | Mapping):
         settings, where = dict(source or {}), "recipe"
     else:
-        raise ValueError(
+        raise InputError(
             f"recipe must be a name, a TOML file or a dict, not a {type(source).__name__};"
             " labels go with the images, as in train(model, (images, labels))"
         )
@@ -123,7 +124,7 @@ def read_recipe(source: str | Path | Recipe | Mapping[str, Any] | None = None, /
     except ValidationError as error:
         # A union reports once for each of its members, and one line a setting is enough.
         faults = {fault["loc"][:1]: fault for fault in reversed(error.errors())}
-        raise ValueError(f"{where}: {'; '.join(map(explain, faults.values()))}") from None
+        raise InputError(f"{where}: {'; '.join(map(explain, faults.values()))}") from None
 
 
 def read_layers(source: str, beside: Path, seen: tuple[Path, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -131,22 +132,22 @@ def read_layers(source: str, beside: Path, seen: tuple[Path, ...]) -> tuple[dict
     built_in = source.removesuffix(SHORT) in names()
     path = (FOLDER / f"{source.removesuffix(SHORT)}.toml" if built_in else beside / source).resolve()
     if not path.is_file():
-        raise ValueError(
+        raise InputError(
             f"recipe {source!r} is neither built in nor a file{suggest(source, names())}; `squall train` lists them"
         )
     if path in seen:
-        raise ValueError(f"recipe {path} extends itself; remove one `extends`")
+        raise InputError(f"recipe {path} extends itself; remove one `extends`")
     try:
         own = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
-        raise ValueError(f"recipe {path} is not valid TOML in UTF-8: {error}") from None
+        raise InputError(f"recipe {path} is not valid TOML in UTF-8: {error}") from None
     if not own:
-        raise ValueError(f'recipe {path} is empty; start it with a line such as extends = "cni-w-resnet20"')
+        raise InputError(f'recipe {path} is empty; start it with a line such as extends = "cni-w-resnet20"')
     parent, own_short = own.pop("extends", ""), own.pop("short", {})
     if not isinstance(parent, str) or not isinstance(own_short, dict):
-        raise ValueError(f"recipe {path}: `extends` must be one recipe's name, and `short` a table")
+        raise InputError(f"recipe {path}: `extends` must be one recipe's name, and `short` a table")
     if own_short and not built_in:
-        raise ValueError(f"recipe {path} has a [short] table, which only built-in recipes use; extend NAME{SHORT}")
+        raise InputError(f"recipe {path} has a [short] table, which only built-in recipes use; extend NAME{SHORT}")
     settings, short = read_layers(parent, path.parent, (*seen, path)) if parent else ({}, {})
     settings, short = settings | own, short | own_short
     return settings | short if built_in and source.endswith(SHORT) else settings, short
@@ -158,7 +159,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
-            raise ValueError(f"--set {assignment} has no value; write key=value, as in --set rank=3")
+            raise InputError(f"--set {assignment} has no value; write key=value, as in --set rank=3")
         try:
             overrides[key] = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:

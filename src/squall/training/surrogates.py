@@ -10,6 +10,7 @@ from torch import Tensor
 
 from squall.attacks.rules import cosine
 from squall.core import validation
+from squall.core.errors import InputError
 from squall.defenses.barrage import Barrage
 from squall.nets.surrogate import Surrogate, Surrogates
 from squall.runtime import files, seeding
@@ -50,11 +51,11 @@ def train_surrogates(
     validation.at_least(2, batch_size=batch_size)
     validation.positive(lr=lr)
     if not len(images):
-        raise ValueError("images is empty; give a data set of (image, label)")
+        raise InputError("images is empty; give a data set of (image, label)")
     shape = _read(images, [0]).shape[1:]
     chosen = [t for t in Barrage(transforms=transforms, exclude=exclude).transforms.values() if t.suits(shape[0])]
     if not chosen:
-        raise ValueError(f"transforms all need colour, but images have shape {tuple(shape)}; choose others")
+        raise InputError(f"transforms all need colour, but images have shape {tuple(shape)}; choose others")
 
     folder = Path(out)
     torch.empty(0, device=device)  # starts a GPU, so that `seeded` finds its generator
@@ -92,10 +93,10 @@ def data_digest(images: Any) -> str:
 def _read(images: Any, indices: list[int]) -> Tensor:
     items = [images[index] for index in indices]
     if not isinstance(items[0], tuple | list):
-        raise ValueError(f"images holds {type(items[0]).__name__} items; give a data set of (image, label)")
+        raise InputError(f"images holds {type(items[0]).__name__} items; give a data set of (image, label)")
     pictures = [validation.as_images(item[0][None] if hasattr(item[0], "shape") else item[0]).float() for item in items]
     if len(shapes := {tuple(picture.shape[1:]) for picture in pictures}) > 1:
-        raise ValueError(f"images have different shapes, {sorted(shapes)}; resize them to the model's input size")
+        raise InputError(f"images have different shapes, {sorted(shapes)}; resize them to the model's input size")
     return torch.cat(pictures)
 
 

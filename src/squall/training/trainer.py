@@ -10,6 +10,7 @@ from torch import Tensor
 from squall.attacks.gradients import Backprop
 from squall.attacks.loop import ascend
 from squall.attacks.rules import Steepest
+from squall.core.errors import InputError
 from squall.defenses.noise import Noisy
 from squall.losses import cross_entropy
 from squall.runtime.fast import Plan
@@ -45,7 +46,7 @@ class Trainer:
         parts = split(job.dataset.count, recipe.validation, limit, seed)
         self.size = min(recipe.batch_size, len(parts[0])) // group.size  # of one process's share of a batch
         if self.size < 2:
-            raise ValueError(
+            raise InputError(
                 f"{len(parts[0])} training images at batch_size={recipe.batch_size} leave fewer than 2 a step for each"
                 f" of {group.size} processes; give more images or a larger batch_size"
             )

@@ -1,5 +1,6 @@
 """The 25 image transforms of BaRT (Raff, Sylvester, Forsyth and McLean, CVPR 2019), batched and differentiable."""
 
+from squall.core.errors import InputError
 from squall.transforms import color, contrast, denoise, fft, grey, jpeg, noise, precision, swirl, zoom
 from squall.transforms.ops import broadcast
 from squall.transforms.parameters import Coin, Integers, Length, Parameter, Pixels, Uniform, Weights
@@ -44,5 +45,5 @@ def groups() -> dict[str, list[str]]:
 def get(name: str) -> Transform:
     """The built-in transform of that name."""
     if name not in _BUILT_IN:
-        raise ValueError(f"name={name!r} is not a transform; choose from {', '.join(_BUILT_IN)}")
+        raise InputError(f"name={name!r} is not a transform; choose from {', '.join(_BUILT_IN)}")
     return _BUILT_IN[name]

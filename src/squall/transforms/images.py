@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from squall.core.errors import InputError
 from squall.transforms.ops import clip, needs_gradient, with_gradient
 
 # Gradient estimators probe a little outside [0, 1]. Anything farther out is a mistake, such as normalised images.
@@ -22,16 +23,16 @@ def prepare(images: Tensor) -> tuple[Tensor, torch.dtype]:
     The range is checked on the CPU only: elsewhere the check would make the host wait for the device.
     """
     if not isinstance(images, Tensor):
-        raise ValueError(f"images is a {type(images).__name__}; pass a float (N, C, H, W) tensor in [0, 1]")
+        raise InputError(f"images is a {type(images).__name__}; pass a float (N, C, H, W) tensor in [0, 1]")
     if images.ndim != 4 or images.shape[1] not in (1, 3) or 0 in images.shape[2:]:
-        raise ValueError(
+        raise InputError(
             f"images has shape {tuple(images.shape)}; pass (N, C, H, W) with 1 or 3 channels "
             "(images[None] for one image, images.permute(0, 3, 1, 2) if the channels come last)"
         )
     if images.dtype == torch.uint8:
         images = images.float() / 255
     if not images.is_floating_point():
-        raise ValueError(f"images has dtype {images.dtype}; pass floats in [0, 1], or uint8")
+        raise InputError(f"images has dtype {images.dtype}; pass floats in [0, 1], or uint8")
     work = images.to(torch.promote_types(images.dtype, torch.float32)).contiguous()
     if images.dtype == torch.float16 and work.requires_grad:
         # Hues of nearly grey pixels and stretches of nearly flat images have slopes that float16 cannot hold.
@@ -45,7 +46,7 @@ def _within_unit_range(images: Tensor) -> bool:
         return True
     low, high = map(float, images.detach().aminmax())
     if not -RANGE_SLACK <= low <= high <= 1 + RANGE_SLACK:
-        raise ValueError(
+        raise InputError(
             f"images range from {low:.3g} to {high:.3g}, outside [0, 1]; "
             "scale or clip them to [0, 1], and normalise after the transforms"
         )

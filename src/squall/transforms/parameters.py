@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from squall.core.errors import InputError
 from squall.runtime.entropy import current_generator
 
 Size = tuple[int, int]
@@ -64,9 +65,9 @@ class Uniform(Parameter):
         low, high = np.asarray(self.low, dtype=float), np.asarray(self.high, dtype=float)
         given = f"low={self.low}, high={self.high}"
         if not {low.shape, high.shape} <= {(), self.shape[-1:]}:
-            raise ValueError(f"{given} do not fit a parameter of shape {self.shape}; give one number for each end")
+            raise InputError(f"{given} do not fit a parameter of shape {self.shape}; give one number for each end")
         if not (np.isfinite(high - low) & (self.limits[0] <= low) & (low <= high) & (high <= self.limits[1])).all():
-            raise ValueError(f"{given} is not a usable range; give finite ends in rising order within {self.limits}")
+            raise InputError(f"{given} is not a usable range; give finite ends in rising order within {self.limits}")
 
     def ends(self, size: Size) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest value for an image of `size`."""

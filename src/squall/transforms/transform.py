@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from squall.core.errors import InputError
 from squall.transforms.images import chunk_length, collect, deal, prepare
 from squall.transforms.ops import clip, full_precision
 from squall.transforms.parameters import Bound, Parameter, Seed, Size, Uniform
@@ -34,7 +35,7 @@ class Transform:
     def __post_init__(self) -> None:
         for key, parameter in self.parameters.items():
             if not isinstance(parameter, Parameter):
-                raise ValueError(f"parameters[{key!r}]={parameter!r} is not a distribution; use e.g. Uniform(0, 1)")
+                raise InputError(f"parameters[{key!r}]={parameter!r} is not a distribution; use e.g. Uniform(0, 1)")
 
     def draw(self, n: int, size: Sequence[int]) -> Params:
         """Parameters for `n` images of `size` (height, width): CPU tensors, a row an image, from torch's generator."""
@@ -64,7 +65,7 @@ class Transform:
             return images
         result = self.function(images, **params)
         if result.shape != images.shape:
-            raise ValueError(
+            raise InputError(
                 f"transform {self.name!r} turned images of shape {tuple(images.shape)} into {tuple(result.shape)}; "
                 "its function must keep the shape"
             )
@@ -82,17 +83,17 @@ class Transform:
             old = parameters[key]
             if isinstance(new, Parameter):
                 if (new.shape, new.dtype) != (old.shape, old.dtype):
-                    raise ValueError(f"{key}={new} must draw {old.dtype} values of shape {old.shape} in {self.name!r}")
+                    raise InputError(f"{key}={new} must draw {old.dtype} values of shape {old.shape} in {self.name!r}")
                 # The limits belong to the transform's function, so they hold for any distribution.
                 parameters[key] = replace(new, limits=old.limits) if isinstance(new, Uniform) else new
             elif isinstance(old, Uniform) and isinstance(new, Sequence) and len(new) == 2:
                 try:
                     parameters[key] = replace(old, low=new[0], high=new[1])
                 except ValueError as error:
-                    raise ValueError(f"{key}={new!r} in {self.name!r}: {error}") from None
+                    raise InputError(f"{key}={new!r} in {self.name!r}: {error}") from None
             else:
                 cure = "(low, high)" if isinstance(old, Uniform) else "a distribution such as Integers(0, 1)"
-                raise ValueError(f"{key}={new!r} cannot replace {old} in {self.name!r}; give {cure}")
+                raise InputError(f"{key}={new!r} cannot replace {old} in {self.name!r}; give {cure}")
         return replace(self, parameters=parameters)
 
     def features(self, params: Params, n: int, size: Size) -> Tensor:
@@ -110,28 +111,28 @@ class Transform:
                 continue
             cure = f"get them from draw({n}, {size})"
             if key not in params:
-                raise ValueError(f"params lacks {key!r}, which {self.name!r} needs; {cure}")
+                raise InputError(f"params lacks {key!r}, which {self.name!r} needs; {cure}")
             values, shape = torch.as_tensor(params[key], device="cpu").detach(), (n, *parameter.row_shape(size))
             if values.shape != shape:
-                raise ValueError(f"params[{key!r}] has shape {tuple(values.shape)}, not {shape}; {cure}")
+                raise InputError(f"params[{key!r}] has shape {tuple(values.shape)}, not {shape}; {cure}")
             if values.dtype != torch.float64 or not parameter.dtype.is_floating_point:
                 values = values.to(parameter.dtype)
             low, high = parameter.limits
             if (wrong := values[~(values.isfinite() & (low <= values) & (values <= high))]).numel():
-                raise ValueError(f"params[{key!r}] holds {float(wrong[0]):g}; {self.name!r} needs {low} to {high}")
+                raise InputError(f"params[{key!r}] holds {float(wrong[0]):g}; {self.name!r} needs {low} to {high}")
             checked[key] = values
         return checked
 
     def _check_known(self, keys: Mapping[str, Any]) -> None:
         for key in keys:
             if key not in self.parameters:
-                raise ValueError(f"{self.name!r} has no parameter {key!r}; choose from {', '.join(self.parameters)}")
+                raise InputError(f"{self.name!r} has no parameter {key!r}; choose from {', '.join(self.parameters)}")
 
 
 def check_request(n: int, size: Sequence[int]) -> Size:
     """`size` as (height, width), if a draw can be made for `n` such images."""
     if n < 0:
-        raise ValueError(f"n={n} is negative; give the number of images")
+        raise InputError(f"n={n} is negative; give the number of images")
     if not isinstance(size, Sequence) or len(size) != 2 or min(size) < 1:
-        raise ValueError(f"size={size!r} is not (height, width); pass images.shape[-2:]")
+        raise InputError(f"size={size!r} is not (height, width); pass images.shape[-2:]")
     return int(size[0]), int(size[1])

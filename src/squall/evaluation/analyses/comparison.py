@@ -6,6 +6,7 @@ from itertools import combinations
 from pathlib import Path
 
 from squall.core import stats
+from squall.core.errors import InputError
 from squall.evaluation.result import Result
 from squall.results.figures import Difference
 from squall.runtime import files
@@ -37,13 +38,13 @@ def gap(first: Result, second: Result, part: str) -> stats.Estimate:
 def compare(results: Mapping[str, Result]) -> Comparison:
     """Compare named audits. They must be of the same images, which is what makes small differences visible."""
     if len(results) < 2:
-        raise ValueError(f"a comparison needs two audits or more, not {len(results)}")
+        raise InputError(f"a comparison needs two audits or more, not {len(results)}")
     ranked = dict(sorted(results.items(), key=lambda item: -item[1].robust.value))
 
     differences = []
     for (name, first), (other, second) in combinations(ranked.items(), 2):
         if first.settings["data"] != second.settings["data"]:
-            raise ValueError(
+            raise InputError(
                 f"{name} and {other} were audited on different images, so they cannot be paired; "
                 "give both the same data, size, limit and seed"
             )

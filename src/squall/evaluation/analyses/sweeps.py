@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from squall.attacks import FGSM, Attack
+from squall.core.errors import InputError
 from squall.core.threats import Threat, check_threat
 from squall.core.validation import at_least, one_of
 from squall.defenses.barrage import Barrage
@@ -68,9 +69,9 @@ def sweep(
     one_of(SETTINGS, over=over)
     check_threat(threat)
     if not len(values):
-        raise ValueError(f"values is empty; list the values of {over} to try")
+        raise InputError(f"values is empty; list the values of {over} to try")
     if over in ("steps", "draws") and (attack is None or (over == "steps" and isinstance(attack, FGSM))):
-        raise ValueError(f"a sweep over {over} needs an attack that has them to vary, such as PGD")
+        raise InputError(f"a sweep over {over} needs an attack that has them to vary, such as PGD")
     for value in values if over != "eps" else ():
         at_least(0 if over == "k" else 1, **{over: value})
     threats = {value: replace(threat, eps=value) if over == "eps" else threat for value in values}
