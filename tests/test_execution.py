@@ -108,3 +108,20 @@ def test_a_large_job_is_compiled_where_that_pays_and_the_compiler_works(monkeypa
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, inputs: 1 / 0))
     torch.compiler.reset()
     assert not chosen(network()).plan.compile
+
+
+@pytest.mark.parametrize(
+    ("draw", "moments"),
+    [
+        (lambda shape: torch.randn(shape, device="cpu"), (0, 1)),
+        (lambda shape: torch.rand(*shape), (0.5, 12**-0.5)),
+        (lambda shape: torch.distributions.Normal(2.0, 3.0).sample(shape), (2, 3)),
+        (lambda shape: torch.distributions.Normal(2.0, 3.0).rsample(shape), (2, 3)),
+    ],
+)
+def test_pooled_noise_serves_the_ways_in_which_others_draw(draw, moments):
+    with PooledNoise() as noise, seeded(0):
+        values = draw(torch.Size((8, 16, 20, 20)))
+    assert noise.pools
+    assert values.is_contiguous()
+    assert (float(values.mean()), float(values.std())) == pytest.approx(moments, abs=0.06)

@@ -56,7 +56,14 @@ def gate(x, temperature):
     return REST(FIRST(x) * (FIRST(x) / temperature).sigmoid())
 
 
+def shrink(x):
+    """A denoiser that is no filter: it damps each cosine term by its own size."""
+    terms = torch.fft.fft2(x - 0.5, norm="ortho")
+    return 0.5 + torch.fft.ifft2(terms * terms.abs().square() / (terms.abs().square() + 0.01), norm="ortho").real
+
+
 CASES = {
+    "denoiser": (["symmetric"], lambda x: net(opaque(shrink)(x)), lambda x: net(shrink(x))),
     "rounding": (["straight-through"], lambda x: net((x * 255).byte().float() / 255), net),
     "inference mode": (["reattach"], torch.inference_mode()(lambda x: net(x * (torch.ones_like(x) > 0))), net),
     "inner backward": (["reattach"], lambda x: net(descend(x)), net),

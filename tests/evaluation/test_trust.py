@@ -169,3 +169,16 @@ def test_register_replaces_a_namesake(monkeypatch):
     checks.register(Strict())
     result = squall.audit(*linear(), threat=THREAT)
     assert (names(result), result.trusted) == ({"stateless"}, False)
+
+
+@pytest.mark.parametrize(("moving", "status"), [(False, "failed"), (True, "passed")])
+def test_jumps_cost_trust_where_an_attacker_can_aim_at_them(moving, status):
+    model, images, labels = linear(shape=(3, 16, 16), count=24)
+
+    def defended(x):
+        phase = 2 * moving * torch.rand_like(x)
+        return model(x + 0.003 * (300 * x + phase).floor().remainder(2))
+
+    result = squall.audit(Wrapped(defended, model), images, labels, threat=Linf(0.003), repair=False)
+    assert statuses(result)["finite_differences"] == "passed"
+    assert statuses(result)["jumps"] == status

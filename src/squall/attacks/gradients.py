@@ -9,6 +9,7 @@ from squall.attacks.loop import Reading
 from squall.attacks.repairs import through
 from squall.losses import Loss
 from squall.runtime.calling import Model
+from squall.runtime.recompute import recorded
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Backprop:
     def once(self, points: Tensor, labels: Tensor) -> Reading:
         with torch.enable_grad():
             points = points.detach().requires_grad_()
-            logits = self.model(points)
+            logits = recorded(self.model, points)
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
             loss = self.loss(logits, labels)
             gradient = input_gradient(loss, points)

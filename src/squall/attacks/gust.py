@@ -72,7 +72,7 @@ class GustRun:
     Attributes:
         points: The best images so far.
         earlier: The same before the last round.
-        steps: How many each image has had.
+        steps: How many each image has had; and `spent`, their sum.
         headroom: How much margin further rounds might still add.
         clean_accuracy: The share of calls that the attacker does not win on the clean images.
     """
@@ -88,7 +88,7 @@ class GustRun:
         self.clean_accuracy = float((margins <= 0).float().mean())
         self.headroom = torch.full_like(self.margin, torch.inf)
         self.steps = torch.zeros_like(self.margin)
-        self.length = self.rounds = 0
+        self.length = self.rounds = self.spent = 0
         # A soft maximum over the wrong classes lets the easiest emerge before the attack commits to one.
         self.temperature = max(float(self.noise.median()), TEMPERATURE * float(answers.std(2).median()), 1e-20)
 
@@ -98,16 +98,21 @@ class GustRun:
         return self.spread.clamp_min(self.spread.median())
 
     @property
-    def undecided(self) -> Tensor:
-        """The rows of the images that are neither surely misclassified nor out of reach."""
+    def is_open(self) -> Tensor:
+        """Whether each image is neither surely misclassified nor out of reach."""
         doubt = SURE * self.noise + self.task.tolerance
-        undecided = (self.margin <= doubt) & (self.margin + self.headroom + doubt >= 0)
+        return (self.margin <= doubt) & (self.margin + self.headroom + doubt >= 0)
+
+    @property
+    def undecided(self) -> Tensor:
+        """The rows of those images."""
+        undecided = self.is_open
         # Where every call takes the whole batch, a decided image has no passes to leave to the others.
         return (undecided.any().expand_as(undecided) if self.task.whole_batch else undecided).nonzero()[:, 0]
 
     def spend(self, steps: int) -> None:
         """Take about `steps` more steps an image, or fewer if all are decided first."""
-        budget = float(self.steps.sum()) + steps * len(self.steps)
+        budget = self.spent + steps * len(self.steps)
         if not self.length:
             self.length = min(steps, max(FIRST_STEPS, steps // FIRST_SHARE))
             # A few draws cannot show that a random model always errs, so there every image gets this round.
@@ -115,7 +120,7 @@ class GustRun:
             self.refine(everyone if self.task.random else self.undecided, self.length)
             self.try_target_classes(budget * TARGET_SHARE["random" if self.task.random else "fixed"])
         while len(rows := self.undecided):
-            affordable = int(budget - float(self.steps.sum())) // len(rows)
+            affordable = (budget - self.spent) // len(rows)
             if affordable < max(self.length // 2, 1) or self.length > LONGEST * steps:
                 return
             # The last round is about half of the whole, so that its gain tells what as many steps again might bring.
@@ -135,7 +140,7 @@ class GustRun:
         decay = max(DECAY, 1 - MEMORY / (float(self.steps[rows].max()) + steps)) if task.random else DECAY
         source = Backprop(task.model, loss, self.gust.draws)
         self.points[rows] = task.ascend(source, self.rule(decay), steps, self.points[rows], stop=True, memory=memory)
-        self.steps[rows] += steps
+        self.count(rows, steps)
         if task.random:
             self.velocity[rows] = memory["velocity"]
         margins = task.margins([self.points[rows]], LOOK_DRAWS)[0]
@@ -143,6 +148,10 @@ class GustRun:
         gain = (margin - self.margin[rows]).clamp_min(0)
         self.headroom[rows] = HEADROOM * gain.clamp_min(gain.median())
         self.margin[rows] = margin
+
+    def count(self, rows: Tensor, steps: int) -> None:
+        self.steps[rows] += steps
+        self.spent += steps * len(rows)
 
     def rule(self, decay: float) -> Momentum:
         return Momentum(decay, compress=self.gust.coherence < LOW_COHERENCE)
@@ -163,8 +172,9 @@ class GustRun:
         if self.gust.loss is not losses.margin:
             return
         for classes in self.task.goal.wrong_classes(self.clean_logits, self.task.labels, MOST_TARGET_CLASSES).T:
-            rows = self.undecided
-            rows = rows if self.task.whole_batch else rows[self.margin[rows] < self.noise[rows]]
+            rows = (
+                self.undecided if self.task.whole_batch else (self.is_open & (self.margin < self.noise)).nonzero()[:, 0]
+            )
             budget -= len(rows) * self.length
             if budget < 0 or not len(rows):
                 return
@@ -185,4 +195,4 @@ class GustRun:
         self.points[rows] = select(candidates, odds)
         self.velocity[rows] = select((self.velocity[rows], memory["velocity"]), odds)
         self.margin[rows] = select(tuple(margins.mean(1)), odds)
-        self.steps[rows] += self.length
+        self.count(rows, self.length)

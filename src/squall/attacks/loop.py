@@ -9,6 +9,9 @@ from torch import Tensor
 
 from squall.core.threats import Threat
 
+# To drop settled images the host must wait for the device, which then runs idle. So it looks only this often.
+DEVICE_STEPS = 16
+
 
 class Reading(NamedTuple):
     """What a source learned at the current points, averaged over its draws."""
@@ -54,7 +57,7 @@ Rule = Callable[[Walk, Reading], Tensor]
 """The next points, before projection."""
 
 Callback = Callable[[Walk, Reading], Tensor | None]
-"""Sees every reading, and may return a mask of the images that need no further step."""
+"""Sees every reading, and may return a mask of the images that need no further step. They may yet get a few."""
 
 
 def ascend(
@@ -77,16 +80,20 @@ def ascend(
     point = threat.start(images) if start is None else start
     walk = Walk(threat, images, labels, point, torch.arange(len(images), device=images.device), steps)
     walk.memory = {} if memory is None else memory
-    final = torch.empty_like(images)
+    final, every = torch.empty_like(images), 1 if images.device.type == "cpu" else DEVICE_STEPS
+    settled: Tensor | None = None
     for step in range(steps):
         walk.step = step
         reading = source(walk.point, walk.labels)
         for callback in callbacks:
-            settled = callback(walk, reading)
-            if settled is not None and settled.any():
-                final[walk.index[settled]] = walk.point[settled]
-                if settled.all():
+            if (found := callback(walk, reading)) is not None:
+                settled = found if settled is None else settled | found
+        if settled is not None and (step + 1) % every == 0:
+            if len(rows := (~settled).nonzero()[:, 0]) < len(settled):
+                final.index_copy_(0, walk.index, walk.point)
+                if not len(rows):
                     return final
-                walk, reading = walk.keep(~settled), Reading(*(part[~settled] for part in reading))
+                walk, reading = walk.keep(rows), Reading(*(part[rows] for part in reading))
+            settled = None
         walk.point = walk.threat.project(rule(walk, reading), walk.origin)
     return final.index_copy_(0, walk.index, walk.point)

@@ -134,8 +134,8 @@ class BestSoFar:
     def __call__(self, walk: Walk, reading: Reading) -> Tensor | None:
         margin = self.task.margin(reading.logits, walk.labels).to(self.margin.dtype).nan_to_num(torch.inf)
         better = margin >= self.margin[walk.index]
-        self.margin[walk.index[better]] = margin[better]
-        self.points[walk.index[better]] = walk.point[better]
+        self.margin[walk.index] = margin = margin.where(better, self.margin[walk.index])
+        self.points[walk.index] = walk.point.where(per_image(better), self.points[walk.index])
         return margin > self.task.tolerance if self.stop else None
 
 

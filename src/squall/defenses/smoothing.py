@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from squall.core.errors import InputError
 from squall.core.validation import as_images, at_least, positive
 from squall.runtime.calling import user_model
-from squall.runtime.entropy import gaussian_like, secret_generator
+from squall.runtime.entropy import drawing_device, gaussian_like, secret_generator
 from squall.runtime.memory import batch_size
 from squall.runtime.seeding import fresh_seed
 
@@ -62,13 +62,15 @@ class Smoothing(nn.Module):
         with user_model(self.model, images[:2]) as model, torch.no_grad():
             images = images.to(model.device, model.dtype)
             # A generator of its own, which a model that reseeds torch cannot make repeat its noise.
-            generator = secret_generator(model.device) or torch.Generator(model.device).manual_seed(fresh_seed())
+            device = drawing_device(model.device)
+            generator = secret_generator(device) or torch.Generator(device).manual_seed(fresh_seed())
             for batch in images.split(size := batch_size(images)):
                 # Copies in one batch could share the model's own draw, and the bounds need independent votes.
                 copies = size // len(batch) if model.randomness == "none" else 1
                 votes = torch.zeros(len(batch), model.classes, dtype=torch.long, device=model.device)
                 for group in torch.arange(draws).split(copies):
-                    noise = batch.new_empty(len(group), *batch.shape).normal_(0, self.sigma, generator=generator)
+                    noise = batch.new_empty(len(group), *batch.shape, device=device)
+                    noise = noise.normal_(0, self.sigma, generator=generator).to(batch)
                     classes = model((batch + noise).flatten(0, 1)).argmax(1)
                     votes += F.one_hot(classes, model.classes).view(len(group), len(batch), -1).sum(0)
                 counts.append(votes)

@@ -19,16 +19,16 @@ from squall.core.threats import Threat, check_threat
 from squall.core.validation import at_least, one_of
 from squall.core.version import VERSION
 from squall.data import Batches, ImageSet
-from squall.evaluation import identity
+from squall.evaluation import identity, sizing
 from squall.evaluation.auditor import Auditor
 from squall.evaluation.candidates import as_candidates, check_candidates
 from squall.evaluation.checks import CHECKS
 from squall.evaluation.conclusion import conclude
-from squall.evaluation.diagnosis import in_train_mode
+from squall.evaluation.diagnosis import PROBE_BATCH, in_train_mode
 from squall.evaluation.efforts import EFFORTS
 from squall.evaluation.folder import UNFINISHED, finished, open_folder, stored_diagnosis
 from squall.evaluation.passes import Passes
-from squall.evaluation.preparation import Preparation, probe_task
+from squall.evaluation.preparation import Preparation, probe_task, split
 from squall.evaluation.records import Records
 from squall.evaluation.result import Result
 from squall.models.attributes import check_class_order, training_images
@@ -104,8 +104,11 @@ def audit(
         user = stack.enter_context(user_model(model, example))
         example = example.to(user.device, copy=True)
         check_class_order(model, images, user.classes)
-        size = batch_size or memory.batch_size(example)
-        data = identity.survey(batches, size, user.classes, targeted, reject, training_images(model))
+        data = identity.survey(
+            batches, memory.batch_size(example), user.classes, targeted, reject, training_images(model)
+        )
+        fitting = sizing.fit_in_memory(user, example, repair, stack)
+        size = batch_size or sizing.batch_size(example, fitting, data.count, group.size, folder)
         for chunk in () if candidates is None else batches.chunks(size):
             check_candidates(candidates, chunk, data.count, threat)
         settings: Settings = {
@@ -135,7 +138,7 @@ def audit(
         probe = probe_task(user, batches, data.count, threat, goal)
         if folder is not None and open_folder(folder, settings, group, stack):
             return finished(folder, group)
-        preparation = Preparation(user, probe, settings, passes, stack)
+        preparation = Preparation(user, probe, settings, passes, min(fitting, PROBE_BATCH), stack)
         first_look = partial(preparation.diagnose, train_mode, data.seen)
         if folder is None:
             records, diagnosis = Records() if labels is not None else Records.temporary(), first_look()
@@ -143,9 +146,12 @@ def audit(
             records, diagnosis = Records(folder / UNFINISHED), stored_diagnosis(folder, first_look, group)
 
         setup = preparation.setup(diagnosis, source)
+        if group.is_main:
+            left = max(1 - len(records.numbers()) * size / data.count, 0) / group.size
+            sizing.announce_duration(setup, split(probe, min(size, fitting))[0], int(left * passes))
         checks = [each for each in CHECKS.values() if each.applies(setup)]
         auditor = Auditor(setup, threat, goal, attacks, checks if check else [], candidates)
-        job = Passes(auditor, batches, records, memory.MicroBatches(size), group)
+        job = Passes(auditor, batches, records, memory.MicroBatches(batch_size or min(size, fitting)), group)
         whole = job.run(progress or (lambda done, count: None))
         if folder is None or group.is_main:
             notes = without_folders(provenance(images, user) | (about or {}))

@@ -19,6 +19,7 @@ from squall.evaluation.substitutes import GradientFinder
 from squall.results.diagnosis import Diagnosis, Gradient, Output, OwnGradient
 from squall.runtime.calling import UserModel, attempt
 from squall.runtime.planner import plan_attack
+from squall.runtime.recompute import recorded
 
 # The images of the first look, whatever the device or the batch size. They put a correlation within about 0.05.
 PROBE_IMAGES = 32
@@ -107,7 +108,7 @@ def kind_of_output(logits: Tensor, spread: float) -> Output:
 def own_gradient(parts: Sequence[Task]) -> OwnGradient:
     def gradient_on(task: Task) -> Tensor:
         points = task.images.clone().requires_grad_()
-        return input_gradient(losses.soft_margin(task.model(points), task.labels), points)
+        return input_gradient(losses.soft_margin(recorded(task.model, points), task.labels), points)
 
     if isinstance(gradient := attempt(partial(gradient_on, parts[0])), Exception):
         return "missing"

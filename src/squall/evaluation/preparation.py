@@ -23,12 +23,17 @@ from squall.runtime.seeding import seeded
 
 
 class Preparation:
-    """`probe` is the task on a few images, and `passes` the size of the job. `stack` holds models for the audit."""
+    """`probe` is the task on a few images, and `passes` the size of the job. `stack` holds models for the audit.
 
-    def __init__(self, model: UserModel, probe: Task, settings: Settings, passes: int, stack: ExitStack) -> None:
+    The probe is taken `size` images at a time.
+    """
+
+    def __init__(
+        self, model: UserModel, probe: Task, settings: Settings, passes: int, size: int, stack: ExitStack
+    ) -> None:
         self.model, self.probe, self.settings, self.passes = model, probe, settings, passes
         self.effort = EFFORTS[settings["effort"]]
-        self.micro_batches = MicroBatches(PROBE_BATCH)
+        self.micro_batches = MicroBatches(size)
 
         def find(rows: slice) -> list[nn.Module]:
             with seeded(settings["seed"], "inner classifiers"):

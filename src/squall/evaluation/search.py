@@ -69,6 +69,7 @@ class Search:
         real: The task on the user's own model.
         offers: All that were made, in order.
         crashed: The names of the gradients under which an attack stopped with an error.
+        strongest: The substitute whose attack has done best so far.
         main: Set once the main attack has run.
         moved: The images that some attack has changed.
         unmoved: Those that resisted and that no gradient changed.
@@ -81,6 +82,7 @@ class Search:
         self.setup, self.real = setup, real
         self.offers: list[Offer] = []
         self.crashed: set[str] = set()
+        self.strongest = next(iter(setup.substitutes), setup.fast)
         self.main: MainAttack | None = None
         self.all_rows = torch.arange(len(real.images), device=real.images.device)
         self.moved = torch.zeros_like(real.labels, dtype=torch.bool)

@@ -151,6 +151,10 @@ class Counting:
         return self.model(images)
 
 
+class Enough(BaseException):
+    """Ends a model's call early. Its own `except Exception` does not catch this."""
+
+
 def attempt(job: Callable[[], T]) -> T | Exception:
     """The job's result, or its error. For calls that a user's model was not written for, and may fail in any way."""
     try:

@@ -16,6 +16,8 @@ from squall.runtime import seeding
 # Activation checkpointing runs a call again in the backward pass, and needs the same draw. It restores torch's
 # generator for that, so each draw's secret seed is kept under a number from there: this many, for the deepest graph.
 REMEMBERED = 100_000
+# On any other kind of device, secret noise is drawn on the CPU and moved.
+HAVE_GENERATORS = ("cpu", "cuda", "mps", "xpu")
 
 _seeds: OrderedDict[int, int] = OrderedDict()
 _current: ContextVar[torch.Generator | None] = ContextVar("current", default=None)
@@ -82,17 +84,23 @@ def gaussian_like(tensor: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         # Training compiles under `seeded`, where the compiler may fuse the draw.
         return torch.randn_like(tensor) if seeding.open_blocks else opaque_gaussian(tensor.detach())
-    generator = secret_generator(tensor.device)
-    if generator is None:
+    return torch.randn_like(tensor) if seeding.is_seeded() else secret_gaussian(tensor)
+
+
+def drawing_device(device: torch.device) -> torch.device:
+    return device if device.type in HAVE_GENERATORS else torch.device("cpu")
+
+
+def secret_gaussian(tensor: Tensor) -> Tensor:
+    device = drawing_device(tensor.device)
+    if (generator := secret_generator(device)) is None:
         return torch.randn_like(tensor)
-    return torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device=tensor.device)
+    return torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device=device).to(tensor.device)
 
 
 @torch.library.custom_op("squall::gaussian_like", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def opaque_gaussian(tensor: Tensor) -> Tensor:
-    return torch.randn(
-        tensor.shape, generator=secret_generator(tensor.device), dtype=tensor.dtype, device=tensor.device
-    )
+    return secret_gaussian(tensor).contiguous()
 
 
 opaque_gaussian.register_fake(lambda tensor: tensor.new_empty(tensor.shape))

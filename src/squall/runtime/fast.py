@@ -55,6 +55,10 @@ class PooledNoise(TorchFunctionMode):
             return kwargs["training"] and 0 < kwargs["p"] < 1
         if func in (Tensor.normal_, Tensor.uniform_):
             return kwargs.get("generator") is None and args[0].is_floating_point()
+        if func is torch.normal:  # as torch.distributions calls it
+            return not kwargs and len(args) == 2 and all(isinstance(arg, Tensor) for arg in args)
+        if func in (torch.randn, torch.rand):
+            return bool(args) and kwargs.keys() <= {"device", "dtype"}
         return func in (torch.randn_like, torch.rand_like) and not kwargs
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -70,6 +74,12 @@ class PooledNoise(TorchFunctionMode):
         if func is Tensor.uniform_:
             given = {"from": 0, "to": 1} | dict(zip(("from", "to"), args[1:], strict=False)) | kwargs
             return self.fill(args[0], torch.rand, given["to"] - given["from"], given["from"])
+        if func is torch.normal:
+            mean, deviation = torch.broadcast_tensors(*(arg.detach() for arg in args))
+            return torch.addcmul(mean, deviation, self.window(torch.randn, mean.flatten()).view_as(mean))
+        if func in (torch.randn, torch.rand):
+            empty = torch.empty(*args, **kwargs)
+            return self.window(func, empty.view(-1)).view_as(empty).clone()
         return self.window(torch.randn if func is torch.randn_like else torch.rand, args[0]).clone()
 
     def fill(self, tensor: Tensor, sample: Callable[..., Tensor], scale: float, shift: float) -> Tensor:

@@ -10,11 +10,20 @@ from squall.core.errors import InputError
 
 T = TypeVar("T")
 
+# Where main memory runs out the kernel ends the process, and no halving can help. This much for activations keeps a
+# whole audit under 4 GB. It does not follow the machine, so that a seed gives one result.
+HOST_LIMIT = 1_250_000_000
+
 
 def batch_size(images: Tensor) -> int:
     """How many images of this size keep their device busy within modest memory."""
     pixels = 1 << (17 if images.device.type == "cpu" else 21)
     return min(max(pixels // (images.shape[-2] * images.shape[-1]), 8), 1024)
+
+
+def activation_limit(device: torch.device) -> int:
+    """The bytes that a forward pass may keep for its backward pass."""
+    return torch.cuda.get_device_properties(device).total_memory // 2 if device.type == "cuda" else HOST_LIMIT
 
 
 def out_of_memory(error: Exception) -> bool:

@@ -16,6 +16,7 @@ from squall.core.threats import cosines
 from squall.losses import soft_margin
 from squall.runtime.calling import Model, UserModel, attempt
 from squall.runtime.fast import Plan, PooledNoise, has_fast_bfloat16, tuned
+from squall.runtime.recompute import recorded
 from squall.runtime.seeding import seeded
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -116,7 +117,7 @@ def first_faithful(build: Callable[[Plan], Model], wanted: Plan, images: Tensor)
     def run(plan: Plan) -> tuple[Tensor, Tensor]:
         model, points = build(plan), images.clone().requires_grad_()
         with seeded(0), torch.enable_grad():
-            logits = model(points).float()
+            logits = recorded(model, points).float()
             loss = soft_margin(logits, logits.new_zeros(len(images), dtype=torch.long)).sum()
             gradient = (
                 torch.autograd.grad(loss, points, materialize_grads=True)[0] if loss.requires_grad else 0 * images

@@ -4,12 +4,17 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from squall.core.errors import InputError
+
+# A process that has no batch left may wait for the others through all of a long audit. One that dies ends the wait.
+LONGEST_WAIT = timedelta(days=30)
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class ProcessGroup:
     device: torch.device
     rank: int = 0
     size: int = 1
+    waiting: Any = None  # the subgroup whose barrier does not time out
 
     @property
     def is_main(self) -> bool:
@@ -34,7 +40,7 @@ class ProcessGroup:
 
     def wait(self) -> None:
         if self.size > 1:
-            dist.barrier()
+            dist.barrier(self.waiting)
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
@@ -81,9 +87,11 @@ def process_group(device: str | torch.device | None) -> Iterator[ProcessGroup]:
     with torch.accelerator.device_index(None if chosen.type == "cpu" else chosen.index):
         if ours:
             dist.init_process_group(dist.get_default_backend_for_device(chosen))
+        if not (dist.is_available() and dist.is_initialized()):
+            yield ProcessGroup(chosen)
+            return
+        waiting = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
         try:
-            joined = dist.is_available() and dist.is_initialized()
-            yield ProcessGroup(chosen, dist.get_rank(), dist.get_world_size()) if joined else ProcessGroup(chosen)
+            yield ProcessGroup(chosen, dist.get_rank(), dist.get_world_size(), waiting)
         finally:
-            if ours:
-                dist.destroy_process_group()
+            dist.destroy_process_group(None if ours else waiting)

@@ -4,7 +4,7 @@ import hashlib
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -120,6 +120,20 @@ def replaying(seed: int, function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
 
     return call
+
+
+def rewinding(function: Callable[P, T]) -> Callable[P, T]:
+    """`function`, meeting on every call the draws that come next now."""
+    states = [(generator, get_state(generator)) for generator in generators()]
+    context = copy_context()  # a backward pass may run in another thread
+
+    def rewound(*args: P.args, **kwargs: P.kwargs) -> T:
+        with preserved():
+            for generator, state in states:
+                set_state(generator, state)
+            return function(*args, **kwargs)
+
+    return lambda *args, **kwargs: context.copy().run(rewound, *args, **kwargs)
 
 
 def fresh_seed() -> int:

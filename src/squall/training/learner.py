@@ -82,8 +82,9 @@ class Learner:
         count = len(batch.images)
 
         def accumulate(first: slice) -> Tensor:
+            # A gradient that the backward pass made may lie in a CUDA graph's memory, which the next one writes over.
             for parameter in parameters:
-                parameter.grad = None
+                parameter.grad = None if first.stop >= count else torch.zeros_like(parameter)
             losses = []
             for part in map(Batch._make, zip(*(column.split(first.stop) for column in batch), strict=True)):
                 loss = loss_of(part) * (len(part.images) / count)

@@ -12,6 +12,7 @@ from torch import Tensor
 from squall.transforms import kernels
 
 ROUNDING_TOLERANCE = 1e-5  # Differences this small are rounding errors, not features of an image.
+WITHOUT_GRID_BACKWARD = ("mps",)
 
 
 def upload(values: Tensor | np.ndarray, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -142,7 +143,7 @@ def sample(images: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
         height, width = images.shape[2:]
         across, down = columns * (2 / max(width - 1, 1)) - 1, rows * (2 / max(height - 1, 1)) - 1
         grid = torch.stack(torch.broadcast_tensors(across, down), -1)
-        return F.grid_sample(images, grid, padding_mode="reflection", align_corners=True)
+        return grid_sample(images, grid, padding_mode="reflection", align_corners=True)
 
     sampling, positions = kernels.load("sampling"), (columns.contiguous().numpy(), rows.contiguous().numpy())
     results = images.new_empty(images.shape)
@@ -154,6 +155,12 @@ def sample(images: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
         return totals
 
     return with_gradient(results, pull_back, images)
+
+
+def grid_sample(images: Tensor, grid: Tensor, **options: Any) -> Tensor:
+    """Torch's. Apple's GPUs have no backward pass for it, so there the CPU, which shares their memory, does it."""
+    place = "cpu" if images.device.type in WITHOUT_GRID_BACKWARD and needs_gradient(images, grid) else images.device
+    return F.grid_sample(images.to(place), grid.to(place), **options).to(images.device)
 
 
 def elementwise(function: str, values: Tensor) -> Tensor:

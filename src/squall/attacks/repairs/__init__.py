@@ -6,6 +6,7 @@ from torch import Tensor
 
 from squall.attacks.repairs.base import Repair, through, under
 from squall.attacks.repairs.bridges import BRIDGE, BYPASS
+from squall.attacks.repairs.denoisers import SYMMETRIC
 from squall.attacks.repairs.detaching import REATTACH
 from squall.attacks.repairs.first_layer import IDENTITY
 from squall.attacks.repairs.gates import WARM, WARM_BACKWARD
@@ -26,7 +27,19 @@ def register(repair: Repair) -> Repair:
 
 
 # From the least change to the greatest. Of two that give one gradient, the earlier is used.
-for built_in in (REATTACH, STRAIGHT_THROUGH, BRIDGE, IDENTITY, WARP, BYPASS, WARM_BACKWARD, WARM, TAP, ONE_AT_A_TIME):
+for built_in in (
+    REATTACH,
+    STRAIGHT_THROUGH,
+    BRIDGE,
+    IDENTITY,
+    WARP,
+    SYMMETRIC,
+    BYPASS,
+    WARM_BACKWARD,
+    WARM,
+    TAP,
+    ONE_AT_A_TIME,
+):
     register(built_in)
 
 

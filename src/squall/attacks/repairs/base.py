@@ -24,6 +24,7 @@ class Repair:
         wrap: From a function of images to another, whose gradient is the repaired one.
         helpers: Other repairs to try along with it, since a gradient may be hidden in several places.
         exact: It leaves the logits as they are.
+        smooths_jumps: It finds the very operations that jump, and gives each a slope.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Repair:
     wrap: Callable[[Model], Model]
     helpers: tuple[str, ...] = ()
     exact: bool = True
+    smooths_jumps: bool = False
 
 
 def through(value: Tensor, smooth: Tensor) -> Tensor:

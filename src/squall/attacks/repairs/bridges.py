@@ -60,7 +60,7 @@ class Bridge(TorchFunctionMode):
             if not (opaque and tensor.is_floating_point() and tensor.shape in self.cut):
                 return tensor
         with unobserved():
-            sources = list(self.cut[tensor.shape].values())
+            sources = [source.to(tensor.device) for source in self.cut[tensor.shape].values()]
             fit = correlations(torch.stack(sources).detach(), tensor.detach()).abs()
             if not fit.max() > LEAST_CORRELATION:
                 return tensor

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from squall.attacks.repairs.base import Repair, unobserved
 from squall.attacks.repairs.fits import imitation
-from squall.runtime.calling import Model
+from squall.runtime.calling import Enough, Model
 
 
 class FirstLayers(TorchFunctionMode):
@@ -48,14 +48,14 @@ class Join(torch.autograd.Function):
         return (gradient, None, None) if context.running else (None, gradient, None)
 
 
-def with_front_skipped(model: Model, images: Tensor, moved: Callable[[Tensor], Tensor]) -> Tensor:
-    """The model's logits. `moved` takes a first layer's input, and gives the images with their pixels in its places."""
+def with_front_skipped(model: Model, images: Tensor, link: Callable[[Tensor], Tensor]) -> Tensor:
+    """The model's logits. `link` takes a first layer's input, and gives a function of `images` to differentiate."""
     running = [True]
 
     def join(value: Tensor) -> Tensor:
         if len(value) != len(images) and len(images) > 1:
             return value
-        return Join.apply(value, imitation(value, moved(value).expand_as(value)).to(value.dtype), running)
+        return Join.apply(value, link(value).expand_as(value).to(value.dtype), running)
 
     with FirstLayers(images.shape, join):
         logits = model(images.detach())
@@ -65,13 +65,12 @@ def with_front_skipped(model: Model, images: Tensor, moved: Callable[[Tensor], T
 
 def as_identity(model: Model) -> Model:
     def call(images: Tensor) -> Tensor:
-        return with_front_skipped(model, images, lambda value: F.interpolate(images, value.shape[2:], mode="bilinear"))
+        def link(value: Tensor) -> Tensor:
+            return imitation(value, F.interpolate(images, value.shape[2:], mode="bilinear").expand_as(value))
+
+        return with_front_skipped(model, images, link)
 
     return call
-
-
-class Enough(BaseException):
-    """Ends a call early. A model's own `except Exception` does not catch it."""
 
 
 @torch.no_grad()

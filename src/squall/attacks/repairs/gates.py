@@ -99,4 +99,5 @@ WARM_BACKWARD = Repair(
     "gave its nearly hard softmaxes and gates the gradient of a higher temperature",
     under(partial(Warmed, forward=False)),
     helpers=("reattach",),
+    smooths_jumps=True,
 )

@@ -84,4 +84,5 @@ STRAIGHT_THROUGH = Repair(
     "passed gradients straight through its rounding, casts and thresholds",
     under(StraightThrough),
     helpers=("reattach",),
+    smooths_jumps=True,
 )

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from squall.attacks.repairs.base import Repair
 from squall.attacks.repairs.first_layer import first_layer_inputs, with_front_skipped
-from squall.attacks.repairs.fits import scaled
+from squall.attacks.repairs.fits import imitation, scaled
 from squall.runtime.calling import Model
 from squall.runtime.seeding import fingerprint, preserved
+from squall.transforms.ops import grid_sample
 
 # Coordinates span these brightnesses, so that black or white padding reads as lying outside the image.
 DARK, LIGHT = 0.1, 0.9
@@ -67,7 +68,7 @@ class Warp:
         return fitted if scaled(value, fitted)[0] < error else measured
 
     def sample(self, images: Tensor, grid: Tensor) -> Tensor:
-        moved = F.grid_sample(images[:, None], grid, align_corners=False)[:, 0]
+        moved = grid_sample(images[:, None], grid, align_corners=False)[:, 0]
         return self.levels.dark + (self.levels.light - self.levels.dark) * (moved - DARK) / (LIGHT - DARK)
 
 
@@ -83,7 +84,7 @@ class Warped:
         warps = self.fixed.get(images.shape) or self.measure(images.detach())
         # A first layer that takes another number of images than the batch has is not joined.
         joined = iter([warp for warp in warps if len(images) in (1, len(warp.grid))])
-        return with_front_skipped(self.model, images, lambda value: next(joined).move(images, value))
+        return with_front_skipped(self.model, images, lambda value: imitation(value, next(joined).move(images, value)))
 
     def measure(self, images: Tensor) -> list[Warp]:
         if self.levels:

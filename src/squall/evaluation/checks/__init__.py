@@ -12,6 +12,7 @@ from squall.evaluation.checks.finite_differences import FiniteDifferences
 from squall.evaluation.checks.finite_logits import FiniteLogits
 from squall.evaluation.checks.gradient import HasGradient
 from squall.evaluation.checks.gradient_noise import GradientNoise
+from squall.evaluation.checks.jumps import Jumps
 from squall.evaluation.checks.local_optima import LocalOptima
 from squall.evaluation.checks.named_attack import NamedAttack
 from squall.evaluation.checks.other_gradients import OtherGradients
@@ -37,6 +38,7 @@ for built_in in (
     HasGradient(),
     FiniteDifferences(),
     PredictedGain(),
+    Jumps(),
     Agreement(),
     Convergence(),
     LocalOptima(),

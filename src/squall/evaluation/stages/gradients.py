@@ -23,6 +23,8 @@ LEAST_SHARE = 0.5
 # A model that is not random has no noise to average. It gets this share of the steps, and no more than the most, since
 # the attacks against local optima make better use of the rest.
 FIXED_SHARE, MOST_FIXED_STEPS = 0.6, 250
+# A gradient that improves this share of the images that it is given, three to one, serves the later attacks too.
+MOST_IMAGES = 0.75
 
 
 def main_attack(search: Search) -> None:
@@ -68,7 +70,9 @@ def other_substitutes(search: Search) -> None:
     """A full attack through each further gradient that may do better, on the images that are left."""
     for each in search.setup.substitutes[1:]:
         if each.gradient.in_full:
-            gust_on(search, each, search.remaining(), search.setup.budget.other_steps)
+            offer = gust_on(search, each, search.remaining(), search.setup.budget.other_steps)
+            if offer.run.improved > MOST_IMAGES * offer.run.images:
+                search.strongest = each
 
 
 def unmoved_images(search: Search) -> None:

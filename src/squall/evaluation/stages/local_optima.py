@@ -40,7 +40,7 @@ def local_optima(search: Search, everything: bool = False) -> None:
         rows, best = search.remaining(), search.best
         lacking, gained = -best.margin[rows], (best.margin - best.clean_margin)[rows]
         near = (lacking <= REACH["restart" if everything else reach] * gained) | (everything and reach != "square")
-        _, offer = search.attack(name, budget, partial(then_true_gradient, attack), setup.substitutes[0], rows[near])
+        _, offer = search.attack(name, budget, partial(then_true_gradient, attack), search.strongest, rows[near])
         return torch.zeros_like(best.margin).index_copy_(0, offer.rows, offer.gain)
 
     def go_on(task: Task) -> Tensor:

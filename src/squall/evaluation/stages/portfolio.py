@@ -30,7 +30,7 @@ def published_attacks(search: Search) -> None:
     setup = search.setup
     if not setup.substitutes:
         return
-    main, draws = setup.substitutes[0], DRAWS if search.real.random else 1
+    main, draws = search.strongest, DRAWS if search.real.random else 1
     budget = f"{STEPS} steps of {draws} draws" if search.real.random else f"{STEPS} steps"
     search.attack("APGD on cross-entropy", budget, APGD(STEPS, draws), main, search.remaining())
     search.attack("APGD on DLR", budget, APGD(STEPS // 2, draws, restarts=2, loss=losses.dlr), main, search.remaining())
@@ -44,7 +44,7 @@ def published_attacks(search: Search) -> None:
 def retries_and_vote(search: Search) -> None:
     if not (search.real.random and search.setup.substitutes):
         return
-    main, rows = search.setup.substitutes[0], search.remaining()
+    main, rows = search.strongest, search.remaining()
     search.attack("Momentum on rare draws", f"{RETRY_STEPS} steps", partial(at_retries, search), main, rows)
     # AggMo maximises the margin of the mean logits, so it is the attack on the vote.
     aggmo = AggMo(VOTE_STEPS, DRAWS, reach=VOTE_REACH)
