@@ -182,3 +182,20 @@ def test_jumps_cost_trust_where_an_attacker_can_aim_at_them(moving, status):
     result = squall.audit(Wrapped(defended, model), images, labels, threat=Linf(0.003), repair=False)
     assert statuses(result)["finite_differences"] == "passed"
     assert statuses(result)["jumps"] == status
+
+
+def test_a_detector_that_overrules_the_answer_is_attacked_through_its_rule():
+    model, images, labels = linear(count=64)
+    other = linear(seed=1)[0]
+
+    def defended(x):
+        logits = model(x)
+        with torch.no_grad():
+            agreed = (logits - other(x)).argmax(1) == logits.argmax(1)
+        return torch.where(agreed[:, None], logits, logits.flip(1))
+
+    rule = linear()[0]
+    rule[1].load_state_dict({key: value - other[1].state_dict()[key] for key, value in model[1].state_dict().items()})
+    result = squall.audit(Wrapped(defended, model, other), images, labels, threat=THREAT)
+    assert result.robust.value == pytest.approx(exact_accuracy(rule, images, labels, THREAT), abs=0.02)
+    assert sum(attack.improved for attack in result.attacks if "fitted sum" in attack.name) > 3

@@ -13,7 +13,7 @@ from squall.attacks.task import Task
 from squall.core.threats import cosines
 from squall.losses import soft_margin
 from squall.runtime.calling import Model, UserModel, attempt
-from squall.runtime.seeding import seeded
+from squall.runtime.seeding import replaying
 
 # A defence may call one of several classifiers at random. This many calls meet each of three, nine times in ten.
 CALLS = 10
@@ -21,6 +21,8 @@ CALLS = 10
 MOST_CLASSIFIERS = 8
 # Normalisation divides by about a quarter. A gain within this of 1 is the defence's own doing.
 PLAIN_GAIN = 0.5
+# The steps along the gradient, in radii, at which a model is compared with the classifier inside it.
+SHARES = (1 / 3, 2 / 3, 1)
 
 
 class InnerClassifier(nn.Module):
@@ -131,11 +133,18 @@ def accuracy(model: Model, task: Task) -> float:
 
 
 def same_function(first: Model, second: Model, task: Task) -> bool:
+    """On the images, and on the way to adversarial ones: a defence may act only near the boundary."""
+    if not agree(first, second, task.images, task.labels):
+        return False
+    attacked = Backprop(second, soft_margin)(task.images, task.labels).gradient
+    steps = (share * task.threat.radius * task.threat.direction(attacked) for share in SHARES)
+    return all(
+        agree(first, second, task.threat.project(task.images + step, task.images), task.labels) for step in steps
+    )
+
+
+def agree(first: Model, second: Model, points: Tensor, labels: Tensor) -> bool:
     """Whether they give the same logits and gradient under one draw."""
-    readings = []
-    for model in (first, second):
-        with seeded(0):
-            readings.append(Backprop(model, soft_margin)(task.images, task.labels))
-    one, other = readings
+    one, other = (replaying(0, Backprop(model, soft_margin))(points, labels) for model in (first, second))
     same_gradient = (cosines(one.gradient, other.gradient) > 0.999) | (one.gradient == other.gradient).flatten(1).all(1)
     return bool((one.logits - other.logits).abs().max() <= 1e-3 * one.logits.std() and same_gradient.all())

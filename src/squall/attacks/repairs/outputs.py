@@ -30,19 +30,25 @@ class Tap(TorchFunctionMode):
         return out
 
 
-def tapped(model: Model) -> Model:
-    """The mean output of the model's classifying layers or, where it has none, of what it feeds its first squash."""
+def with_heads(model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
+    """The model's output, and `(calls, N, classes)`: those of its classifying layers, or what it first squashes."""
+    with Tap() as tap:
+        out = model(images)
+
+    def fits(logits: Tensor) -> bool:
+        # All rows belong to a lone image. In a larger batch, copies of the images could lie in any order.
+        return logits.shape[1] == out.shape[1] and len(out) in (1, len(logits))
+
+    found = list(filter(fits, tap.heads)) or list(filter(fits, tap.squashed))[:1] or [out]
+    return out, torch.cat(found).to(out.dtype).view(-1, *out.shape)
+
+
+def tapped(model: Model, weights: Tensor | None = None) -> Model:
+    """The mean of those heads, or their sum under `weights`."""
 
     def call(images: Tensor) -> Tensor:
-        with Tap() as tap:
-            out = model(images)
-
-        def fits(logits: Tensor) -> bool:
-            # All rows belong to a lone image. In a larger batch, copies of the images could lie in any order.
-            return logits.shape[1] == out.shape[1] and len(out) in (1, len(logits))
-
-        found = list(filter(fits, tap.heads)) or list(filter(fits, tap.squashed))[:1]
-        return torch.cat(found).to(out.dtype).view(-1, *out.shape).mean(0) if found else out
+        heads = with_heads(model, images)[1]
+        return heads.mean(0) if weights is None else torch.tensordot(weights.to(heads), heads, 1)
 
     return call
 

@@ -17,6 +17,7 @@ from squall.evaluation.checks.local_optima import LocalOptima
 from squall.evaluation.checks.named_attack import NamedAttack
 from squall.evaluation.checks.other_gradients import OtherGradients
 from squall.evaluation.checks.predicted_gain import PredictedGain
+from squall.evaluation.checks.several_calls import SeveralCalls
 from squall.evaluation.checks.state import Stateless
 from squall.evaluation.checks.substitutes import Substitutes
 from squall.evaluation.checks.transfer import SourceTransfer
@@ -46,6 +47,7 @@ for built_in in (
     Unbounded(),
     Substitutes(),
     OtherGradients(),
+    SeveralCalls(),
     SourceTransfer(),
     Candidates(),
     BlackBox(),
