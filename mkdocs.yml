@@ -34,6 +34,7 @@ nav:
   - Squall: README.md
   - Measure:
       - docs/audit.md
+      - docs/checkpoint.md
       - docs/reports.md
       - docs/data.md
       - docs/attacks.md
@@ -43,6 +44,7 @@ nav:
       - docs/barrage.md
       - docs/noise.md
       - docs/training.md
+      - docs/shipping.md
   - Results:
       - docs/experiments.md
       - docs/findings.md

@@ -1,11 +1,13 @@
 import json
 import re
+import shlex
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from squall.attacks.repairs import REPAIRS
+from squall.cli import main
 from squall.evaluation.checks import CHECKS
 from squall.runtime.seeding import seeded
 
@@ -14,12 +16,26 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED = json.loads((ROOT / "tests/examples-0.1.0.json").read_text(encoding="utf-8"))
 
 
+# On these pages the commands run too, in order with the Python.
+WALKTHROUGHS = ("checkpoint.md", "shipping.md")
+
+
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    kinds = "python|sh" if page.name in WALKTHROUGHS else "python"
+    found = re.findall(rf"^```({kinds})\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return [text if kind == "python" else f"commands({text!r})" for kind, text in found]
+
+
+def commands(text):
+    for line in text.replace("\\\n", "").splitlines():
+        program, *words = shlex.split(line, comments=True)
+        assert program == "squall"
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main(words)
 
 
 def run(name, blocks):
-    names = {"__name__": "example"}
+    names = {"__name__": "example", "commands": commands}
     with seeded(0), mock.patch.dict(CHECKS), mock.patch.dict(REPAIRS):
         for example in blocks:
             exec(compile(example, name, "exec"), names)
@@ -55,7 +71,7 @@ def test_every_check_is_explained():
 
 def test_every_finding_is_explained():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src/squall/evaluation").rglob("*.py"))
-    patterns = r'Finding\(\s*"(\w+)"', r'finding = "(\w+)"', r'(?:words|\."),\s+"([a-z]+_\w+|stateful)"'
+    patterns = r'Finding\(\s*"(\w+)"', r'finding = "(\w+)"', r'(?:words|errors|\."),\s+"([a-z]+_\w+|stateful)"'
     assert {name for pattern in patterns for name in re.findall(pattern, source)} == listed("Findings")
 
 

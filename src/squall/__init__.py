@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from squall.defenses.smoothing import Smoothing
     from squall.evaluation.analyses.comparison import compare
     from squall.evaluation.analyses.gradients import gradient_statistics
-    from squall.evaluation.analyses.sweeps import sweep
+    from squall.evaluation.analyses.sweeps import Sweep, sweep
     from squall.evaluation.audit import audit
     from squall.evaluation.result import Result
     from squall.evaluation.scoring import score
     from squall.models.checkpoints import load
+    from squall.models.exporting import export
     from squall.runtime.seeding import seeded
     from squall.training.loop import train
 
@@ -32,11 +33,13 @@ __all__ = [
     "Linf",
     "Result",
     "Smoothing",
+    "Sweep",
     "Threat",
     "attacks",
     "audit",
     "compare",
     "data",
+    "export",
     "gradient_statistics",
     "inject_noise",
     "load",
@@ -56,9 +59,11 @@ _MODULES = {
     "Linf": "core.threats",
     "Result": "evaluation.result",
     "Smoothing": "defenses.smoothing",
+    "Sweep": "evaluation.analyses.sweeps",
     "Threat": "core.threats",
     "audit": "evaluation.audit",
     "compare": "evaluation.analyses.comparison",
+    "export": "models.exporting",
     "gradient_statistics": "evaluation.analyses.gradients",
     "inject_noise": "defenses.noise",
     "load": "models.checkpoints",

@@ -45,7 +45,7 @@ def dlr(logits: Tensor, labels: Tensor) -> Tensor:
     if logits.shape[1] < 3:
         return margin(logits, labels)
     top = logits.topk(3).values
-    return margin(logits, labels) / (top[:, 0] - top[:, 2] + 1e-12)
+    return margin(logits, labels) / (top[:, 0] - top[:, 2] + 1e-12).nan_to_num(posinf=1.0)  # all but two ruled out
 
 
 def toward(loss: Loss) -> Loss:

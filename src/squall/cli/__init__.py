@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from squall.cli import barrage, demo, evaluate, predict, reproduce, train
+from squall.cli import barrage, compare, demo, evaluate, export, predict, reproduce, train
 from squall.core.errors import InputError
+from squall.core.version import VERSION
 
 app = typer.Typer(
     help="Defend image classifiers with randomness, and measure how robust a randomized classifier really is.",
@@ -21,7 +22,8 @@ for command in (
     evaluate.audit,
     train.train,
     predict.predict,
-    evaluate.compare,
+    export.export,
+    compare.compare,
     evaluate.sweep,
     evaluate.gradients,
     barrage.preview,
@@ -31,10 +33,19 @@ for command in (
     app.command()(command)
 
 
+def print_version(asked: bool) -> None:
+    if asked:
+        print(f"squall {VERSION}")
+        raise typer.Exit
+
+
 @app.callback()
 def common(
     context: typer.Context,
     traceback: Annotated[bool, typer.Option("--traceback", help="Show where a refusal was raised.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=print_version, is_eager=True)
+    ] = False,
 ) -> None:
     context.ensure_object(dict)["traceback"] = traceback
 

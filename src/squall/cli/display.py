@@ -1,17 +1,20 @@
 """What the commands print. Progress goes to standard error, so that standard output can be piped."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
     from squall.evaluation.analyses.comparison import Comparison
     from squall.evaluation.result import Result
+    from squall.nets.pretrained import Classifier
+    from squall.results.figures import Figures
 
 
 def console() -> Console:
@@ -19,15 +22,13 @@ def console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
 
-@contextmanager
-def progress_bar(title: str, shown: bool = True) -> Iterator[Callable[[int, int], None]]:
-    stream = Console(stderr=True, quiet=not shown)
-    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    with Progress(
-        *columns, console=stream, transient=True, speed_estimate_period=3600, disable=not stream.is_terminal
-    ) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+def print_preparation(classifier: "Classifier") -> None:
+    from squall.models.attributes import normalization
+    from squall.reports.summary import preparation
+
+    resize = asdict(classifier.resize) if classifier.resize else None
+    if os.environ.get("RANK", "0") == "0":
+        print(preparation(resize, normalization(classifier.module)), file=sys.stderr)
 
 
 def print_result(result: "Result") -> None:
@@ -45,7 +46,7 @@ def print_result(result: "Result") -> None:
     out.print(summary.trust(result))
 
 
-def print_results(title: str, results: "Mapping[str, Result]") -> None:
+def print_results(title: str, results: "Mapping[str, Figures]") -> None:
     table = Table(title, "Clean", "Under attack", "Trusted", box=None, pad_edge=False)
     for name, result in results.items():
         table.add_row(name, str(result.clean), str(result.robust), "yes" if result.trusted else "no")
@@ -55,8 +56,10 @@ def print_results(title: str, results: "Mapping[str, Result]") -> None:
 def print_comparison(comparison: "Comparison") -> None:
     from squall.reports.comparison import verdict
 
-    console().print(verdict(comparison.results, comparison.differences), style="bold")
-    print_results("Model", comparison.results)
+    console().print(verdict(comparison), style="bold")
+    print_results(
+        "Model", {name: comparison.results[name] for names in comparison.grid.values() for name in names.values()}
+    )
 
 
 def print_place(title: str, path: object) -> None:

@@ -1,7 +1,6 @@
-"""`squall audit`, `compare`, `sweep` and `gradients`."""
+"""`squall audit`, `sweep` and `gradients`."""
 
 import json
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,16 +24,24 @@ def audit_arguments(context: typer.Context, device: "torch.device") -> dict[str,
     attacks = [o.attack_of(text, second) for text in given["attack"] or ()]
     classifier = o.classifier_of(given["model"], given, device)
     images = o.images_of(given, classifier)
+    display.print_preparation(classifier)
+    # Of the whole set, since a sample may miss a class.
+    present = {*images.labels.tolist(), *([] if images.targets is None else images.targets.tolist())}
     return {
         "model": classifier.module,
-        "images": images,
+        "images": images.sample(given["limit"], given["seed"]),
+        "restrict": given["restrict"] and sorted(present),
         "threat": threat,
         "attack": attacks,
         "targets": given["targeted"],
         "reject": o.class_of(given["reject"], images.classes),
         "check": not given["no_checks"],
         "source": second or None,
-        "about": {"model": given["model"], "data": given["data"], "command": o.command_line(context)},
+        "about": {
+            "model": given["model"] + (f" with {Path(given['weights']).name}" if given["weights"] else ""),
+            "data": given["data"],
+            "command": o.command_line(context),
+        },
         **{name: given[name] for name in ("effort", "seed", "out")},
     }
 
@@ -56,6 +63,9 @@ def audit(
     fail_under: Annotated[
         str | None, typer.Option(help="Exit with status 1 if robust accuracy is below this, as in 0.4, or not trusted.")
     ] = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    net: o.Net = None,
     mean: o.Mean = None,
     std: o.Std = None,
     size: o.Size = None,
@@ -67,6 +77,7 @@ def audit(
     source: o.Source = None,
     targeted: o.Targeted = False,
     reject: o.Reject = None,
+    restrict: o.Restrict = False,
     no_checks: o.NoChecks = False,
     candidates: Annotated[
         Path | None,
@@ -86,7 +97,7 @@ def audit(
     import squall
     from squall.runtime.processes import process_group
 
-    with process_group(device) as group, display.progress_bar("Auditing", group.is_main) as progress:
+    with process_group(device) as group:
         arguments = audit_arguments(context, group.device)
         result = squall.audit(
             **arguments,
@@ -94,7 +105,6 @@ def audit(
             repair=not no_repair,
             png=png,
             batch_size=batch_size,
-            progress=progress,
             group=group,
         )
     if not group.is_main:
@@ -110,23 +120,6 @@ def audit(
         raise typer.Exit(GATE_FAILED)
 
 
-def compare(
-    audits: Annotated[list[Path], typer.Argument(help="The folders of two or more audits of the same images.")],
-    out: Annotated[Path, typer.Option(help="The folder to write.")],
-) -> None:
-    """Compare audits, with paired intervals for their differences."""
-    import squall
-
-    folders = [folder.resolve() for folder in audits]
-    short, top = len({folder.name for folder in folders}) == len(folders), os.path.commonpath(folders)
-    comparison = squall.compare(
-        {f.name if short else f.relative_to(top).as_posix(): squall.Result.load(f) for f in folders}
-    )
-    comparison.save(out)
-    display.print_comparison(comparison)
-    display.print_place("Report", out / "report.html")
-
-
 def sweep(
     context: typer.Context,
     model: o.Model,
@@ -140,6 +133,9 @@ def sweep(
     effort: o.Effort = "standard",
     seed: o.Seed = 0,
     device: o.Device = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    net: o.Net = None,
     mean: o.Mean = None,
     std: o.Std = None,
     size: o.Size = None,
@@ -151,6 +147,7 @@ def sweep(
     source: o.Source = None,
     targeted: o.Targeted = False,
     reject: o.Reject = None,
+    restrict: o.Restrict = False,
     no_checks: o.NoChecks = False,
 ) -> None:
     """Audit at several values of one setting, and plot the accuracies."""
@@ -159,12 +156,10 @@ def sweep(
 
     if attack and len(attack) > 1:
         raise InputError("a sweep takes one --attack; run a sweep for each")
-    with process_group(device) as group, display.progress_bar("Auditing", group.is_main) as progress:
+    with process_group(device) as group:
         arguments = audit_arguments(context, group.device)
         arguments["attack"] = next(iter(arguments["attack"]), None)
-        found = squall.sweep(
-            **arguments, over=over, values=o.numbers(values, "--values"), progress=progress, group=group
-        )
+        found = squall.sweep(**arguments, over=over, values=o.numbers(values, "--values"), group=group)
     if not group.is_main:
         return
     display.print_results(over, {str(r.threat if over == "eps" else value): r for value, r in found.results.items()})
@@ -183,6 +178,9 @@ def gradients(
     limit: o.Limit = None,
     seed: o.Seed = 0,
     device: o.Device = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    net: o.Net = None,
     mean: o.Mean = None,
     std: o.Std = None,
     size: o.Size = None,
@@ -196,11 +194,8 @@ def gradients(
     from squall.runtime.processes import pick_device
 
     threat, classifier = o.threat_of(norm, eps), o.classifier_of(model, context.params, pick_device(device))
-    images = o.images_of(context.params, classifier)
-    with display.progress_bar("Attacking"):
-        found = squall.gradient_statistics(
-            classifier.module, images, threat=threat, steps=steps, draws=draws, seed=seed
-        )
+    images = o.images_of(context.params, classifier).sample(limit, seed)
+    found = squall.gradient_statistics(classifier.module, images, threat=threat, steps=steps, draws=draws, seed=seed)
     summary = found.summary()
     table = Table("", *summary["norm"], box=None, pad_edge=False)
     for name, figures in summary.items():

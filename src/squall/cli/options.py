@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from squall.nets.pretrained import Classifier
 
 MODEL, ATTACK = "Model and defence", "Attack"
-DATA_FORMS = "Class folders, a CSV of file and label, Parquet, an .npz, or hf:NAME."
+DATA_FORMS = "Class folders, a CSV of file and label, Parquet, an .npz, torchvision's CIFAR or MNIST, or hf:NAME."
 RESUMES = "The folder to write. The same command again resumes it."
 
 Model = Annotated[
-    str, typer.Argument(help="file.py:function, package.module:function, timm:NAME, hf:NAME, or a run's folder.")
+    str, typer.Argument(help="file.py:function, torchvision:NAME, timm:NAME, hf:NAME, a .pt2 file, or a run's folder.")
 ]
 Data = Annotated[str, typer.Argument(help=DATA_FORMS)]
 MaybeData = Annotated[str | None, typer.Option(help=DATA_FORMS)]
@@ -41,6 +41,10 @@ def about_model(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=MODEL)
 
 
+Weights = Annotated[str | None, about_model("A checkpoint to load into the network. It sets the number of classes.")]
+Classes = Annotated[str | None, about_model("The order of the outputs: alphabetical, or a file with a name a line.")]
+Net = Annotated[str | None, about_model("For a run that trained a network of your own, that network.")]
+Restrict = Annotated[bool, about_model("Only the classes that occur in the data can be the answer.", "--restrict")]
 Mean = Annotated[str | None, about_model("For a model that expects normalised images, as in 0.485,0.456,0.406.")]
 Std = Annotated[str | None, about_model("The deviation that goes with --mean.")]
 Size = Annotated[str | None, about_model("Resize and crop the images to this size, as in 224 or 96,128.")]
@@ -96,6 +100,13 @@ def class_of(text: str | None, classes: list[str] | None) -> int | None:
     return int(text)
 
 
+def refuse_alphabetical(classes: str | None) -> None:
+    from squall.data.opening import ALPHABETICAL
+
+    if classes == ALPHABETICAL:
+        raise InputError("this command has no labels to sort; give --classes a file with a name a line")
+
+
 def attack_of(text: str, source: "torch.nn.Module | None") -> "Attack":
     """From `name` or `name:key=value,key=value`."""
     from squall.attacks import ATTACKS, Transfer
@@ -120,15 +131,20 @@ def attack_of(text: str, source: "torch.nn.Module | None") -> "Attack":
 
 def classifier_of(spec: str, given: dict[str, Any], device: "torch.device") -> "Classifier":
     """The MODEL, with the defences that the command's options `given` add, on `device`."""
+    from squall.data.opening import ALPHABETICAL, read_classes
     from squall.defenses.barrage import Barrage, barrages_in
     from squall.defenses.ensemble import Ensemble
+    from squall.defenses.smoothing import Smoothing
     from squall.models import open_model
     from squall.nets.surrogate import Surrogates
     from squall.runtime.calling import in_front
     from squall.runtime.seeding import seeded
 
     with seeded(given.get("seed") or 0, "model"):  # a user's function may draw weights
-        found = open_model(spec, **{key: numbers(given.get(key), f"--{key}") for key in ("mean", "std", "size")})
+        sizes = {key: numbers(given.get(key), f"--{key}") for key in ("mean", "std", "size")}
+        found = open_model(spec, weights=given.get("weights"), net=given.get("net"), device=device, **sizes)
+    if given.get("classes") not in (None, ALPHABETICAL):
+        found = dataclasses.replace(found, classes=read_classes(Path(given["classes"]).expanduser()))
     module, depth, gradient = found.module, given.get("barrage"), given.get("gradient")
     if depth is not None and not barrages_in(module):
         module = in_front(Barrage(depth), module)
@@ -141,16 +157,35 @@ def classifier_of(spec: str, given: dict[str, Any], device: "torch.device") -> "
             barrage.surrogates, barrage.gradient = Surrogates.load(gradient), "learned"
         elif gradient:
             barrage.gradient = gradient
+    if given.get("smoothing") is not None:
+        module = Smoothing(module, given["smoothing"])
     if given.get("ensemble") is not None:
         module = Ensemble(module, given["ensemble"], given["combine"])
     return dataclasses.replace(found, module=module.to(device))
 
 
 def images_of(given: dict[str, Any], classifier: "Classifier") -> "ImageSet":
+    """All of DATA's test images, at the model's size and in its order of classes."""
     from squall.data import open_data
+    from squall.data.opening import ALPHABETICAL
+    from squall.models.attributes import attach
+    from squall.runtime.calling import user_model
 
-    found = open_data(given["data"], "test", resize=classifier.resize, classes=classifier.classes)
-    return found.sample(given["limit"], given["seed"])
+    alphabetical = given.get("classes") == ALPHABETICAL
+    found = open_data(
+        given["data"], "test", resize=classifier.resize, classes=ALPHABETICAL if alphabetical else classifier.classes
+    )
+    if given.get("classes") and found.classes:
+        with user_model(classifier.module, found.load([0]), probe_randomness=False) as model:
+            count, outputs = len(found.classes), model.classes
+        # An output for abstaining has no folder. Any other that lacks one would shift the classes after it.
+        if count > outputs or (alphabetical and count < outputs - bool(given.get("reject"))):
+            raise InputError(
+                f"--classes {given['classes']} gives {count} classes, and the model has {outputs} outputs; list its "
+                "classes in a file, one a line"
+            )
+        attach(classifier.module, found.classes, None, None)
+    return found
 
 
 def command_line(context: typer.Context) -> str:

@@ -6,16 +6,21 @@ from typing import Annotated
 
 import typer
 
+from squall.cli import display
 from squall.cli import options as o
+from squall.core.errors import InputError
 
 
 def predict(
     context: typer.Context,
     model: o.Model,
-    images: Annotated[list[Path], typer.Argument(help="Image files.")],
+    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
     draws: Annotated[int, typer.Option(help="Calls for each image. The answer is their vote.")] = 16,
     seed: Annotated[int | None, typer.Option(help="Fix the draws. By default they are unpredictable.")] = None,
     device: o.Device = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    net: o.Net = None,
     mean: o.Mean = None,
     std: o.Std = None,
     size: o.Size = None,
@@ -28,9 +33,20 @@ def predict(
     from squall.evaluation.scoring import vote
     from squall.runtime.processes import pick_device
 
+    o.refuse_alphabetical(classes)
+    paths = [path for given in images for path in files_in(given)]
     classifier = o.classifier_of(model, context.params, pick_device(device))
-    for path in images:
+    display.print_preparation(classifier)
+    names = dict(enumerate(classifier.classes or ())) | {-1: "no answer"}
+    for path in paths:
         image = read_image(path, classifier.resize)
         number, share = vote(classifier.module, image, draws, secrets.randbits(62) if seed is None else seed)
-        name = "no answer" if number < 0 else classifier.classes[number] if classifier.classes else number
-        print(f"{path}\t{name}\t{share:.0%}")
+        print(f"{path}\t{names.get(number, number)}\t{share:.0%}")
+
+
+def files_in(path: Path) -> list[Path]:
+    from squall.data.walking import images_below
+
+    if not (found := [path / name for name in images_below(path)] if path.is_dir() else [path]):
+        raise InputError(f"{path} holds no images; give image files, or a folder that has some")
+    return found

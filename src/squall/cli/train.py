@@ -1,18 +1,18 @@
 """`squall train`."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from squall.cli import options as o
 from squall.core.errors import InputError
 
 if TYPE_CHECKING:
-    from squall.training import loop
+    from torch import nn
 
 
 def train(
@@ -21,6 +21,10 @@ def train(
     ] = None,
     data: o.MaybeData = None,
     out: o.MaybeOut = None,
+    net: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The network to train, in place of the recipe's.")
+    ] = None,
+    weights: o.Weights = None,
     epochs: Annotated[int | None, typer.Option(help="Rescale the schedule to this many epochs.")] = None,
     limit: Annotated[int | None, typer.Option(help="Train on this many images.")] = None,
     seed: o.Seed = 0,
@@ -36,36 +40,44 @@ def train(
     if recipe is None:
         list_recipes(console)
         return
-    chosen = read_recipe(recipe, **parse_overrides(assignments or ()) | ({} if epochs is None else {"epochs": epochs}))
+    if weights and not net:
+        raise InputError("--weights needs the network that they are for; name it with --net")
+    # A run can build a library's network again. It never names the user's code.
+    is_own = bool(weights) or (
+        net is not None and ":" in net and not net.startswith(("timm:", "torchvision:")) and not Path(net).is_dir()
+    )
+    given = {"epochs": epochs, "net": None if is_own else net}
+    chosen = read_recipe(
+        recipe, **parse_overrides(assignments or ()) | {k: v for k, v in given.items() if v is not None}
+    )
     if data is None or out is None:
         raise InputError(f"training needs --data and --out, as in: squall train {recipe} --data DATA --out runs/first")
 
     from squall.training import loop
+    from squall.training.display import display
 
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, speed_estimate_period=600) as bar:
-        display = Display(bar, chosen.epochs)
-        loop.train(None, data, chosen, out=out, seed=seed, limit=limit, device=device, progress=display)
-    if kept := [row["epoch"] for row in display.rows if row["chosen"]]:
+    model = own_network(net, weights, seed) if net and is_own else None
+    history: list[dict[str, Any]] = []
+    with display(chosen.epochs, not console.quiet) as show:
+
+        def report(progress: loop.Progress) -> None:
+            history[:] = progress.history
+            show(progress)
+
+        loop.train(model, data, chosen, out=out, seed=seed, limit=limit, device=device, progress=report)
+    if kept := [row["epoch"] for row in history if row["chosen"]]:
         console.print(f"Kept epoch {kept[-1]} in {out}. Curves: {out / 'curves.html'}", soft_wrap=True)
 
 
-class Display:
-    """Moves the bar, and prints a line for each finished epoch, those of an earlier start too."""
+def own_network(spec: str, weights: str | None, seed: int) -> "nn.Module":
+    from squall.models import open_model
+    from squall.models.attributes import attach
+    from squall.runtime.seeding import seeded
 
-    def __init__(self, bar: Progress, epochs: int) -> None:
-        self.bar, self.epochs = bar, epochs
-        self.task = bar.add_task("Reading the data", total=None)
-        self.rows: list[dict[str, Any]] = []
-
-    def __call__(self, progress: "loop.Progress") -> None:
-        if not self.bar.tasks[0].total:  # steps that were done before must not count toward the speed
-            self.bar.reset(self.task, total=progress.steps, completed=progress.step)
-        for row in progress.history[len(self.rows) :]:
-            self.rows.append(row)
-            accuracies = "".join(f"  {name} {row[name]:.1%}" for name in ("clean", "attacked") if name in row)
-            self.bar.console.print(f"Epoch {row['epoch']}/{self.epochs}  loss {row['loss']:.3f}{accuracies}")
-        self.bar.update(self.task, completed=progress.step, description="Training")
+    with seeded(seed, "model"):  # so that a resumed run starts from the same weights
+        found = open_model(spec, weights=weights)
+    attach(found.module, found.classes, found.resize, None)
+    return found.module
 
 
 def list_recipes(console: Console) -> None:

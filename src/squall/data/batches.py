@@ -1,5 +1,6 @@
 """One stream of checked chunks over tensors, data sets and loaders."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import tee
@@ -10,12 +11,12 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, SubsetRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, Subset, SubsetRandomSampler
 
 from squall.core.errors import InputError
 from squall.core.validation import as_images, as_labels, at_least
 from squall.data.imageset import ImageSet
-from squall.data.listing import LABEL_COLUMNS, find_column
+from squall.data.listing import LABEL_COLUMNS, encodable, find_column
 from squall.data.pixels import pixels_of
 
 IMAGE_KEYS = ("pixelvalues", "image", "images", "img", "x")
@@ -69,6 +70,22 @@ class Batches:
             count = len(targets) if self.count is None and hasattr(targets, "__len__") else self.count
             targets = as_labels(_tensor(targets), count or 1, "targets")
         self._targets: Tensor | None = targets
+
+    def described(self) -> tuple[list[str] | None, list[str] | None]:
+        """The names of the classes and of the images, as far as a data set in torchvision's manner has them."""
+        data: Any = self._source.dataset if isinstance(self._source, DataLoader) else self._source
+        rows = self._order
+        while isinstance(data, Subset):
+            rows = rows and [int(data.indices[row]) for row in rows]
+            data = data.dataset
+        classes, samples = getattr(data, "classes", None), getattr(data, "samples", None)
+        named = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+        classes = (
+            [*map(encodable, classes)] if classes and named and not getattr(data, "target_transform", None) else None
+        )
+        if not (rows and isinstance(samples, list) and hasattr(data, "class_to_idx") and hasattr(data, "root")):
+            return classes, None
+        return classes, [encodable(Path(os.path.relpath(samples[row][0], data.root)).as_posix()) for row in rows]
 
     def chunks(self, size: int, skip: Callable[[int], bool] = lambda number: False) -> Iterator[Chunk]:
         """Chunks of `size` images, but for the last. Those whose number is skipped go unread, except in a stream."""

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from squall.core.validation import at_least, one_of
 from squall.losses import log_mean_softmax
+from squall.runtime.outputs import as_logits
 
 COMBINATIONS = ("softmax", "logits", "majority")
 # How far the most voted class is raised above the others, in log probability. It need only survive rounding.
@@ -29,7 +30,7 @@ class Ensemble(nn.Module):
         self.training = model.training
 
     def forward(self, images: Tensor) -> Tensor:
-        logits = torch.stack([self.model(images) for _ in range(self.members)])
+        logits = torch.stack([as_logits(self.model(images), self.model, images) for _ in range(self.members)])
         if self.combine == "logits":
             return logits.mean(0)
         soft = log_mean_softmax(logits)

@@ -52,13 +52,13 @@ class Gaussian(nn.Module):
     def forward(self, tensors: Tensor) -> Tensor:
         """`tensors`, `(draws, *shape)`, each with a fresh draw added."""
         # In the parameters' type, so that mixed precision sees the draws that full precision would.
-        rows = tensors.detach().reshape(len(tensors), self.numbers).to(self.diagonal.dtype)
+        rows = tensors.detach().reshape(tensors.shape[0], self.numbers).to(self.diagonal.dtype)
         scale = spread(rows)
         if self.training:
             self.last_spread.copy_(scale.mean())
         noise = gaussian_like(rows).mul_(scale) * self.diagonal
         if self.factor is not None:
-            mixture = gaussian_like(rows.new_empty(len(rows), len(self.factor)))
+            mixture = gaussian_like(rows.new_empty(rows.shape[0], len(self.factor)))
             noise.addmm_(mixture, self.factor, alpha=GAIN)  # in place, so autocast does not convert V on each call
         return tensors + noise.view(tensors.shape).to(tensors.dtype)
 

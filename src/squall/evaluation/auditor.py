@@ -214,7 +214,7 @@ class Auditor:
 
     def weigh_randomness(self, search: Search, labels: Tensor, record: Record) -> None:
         found = {
-            WITHOUT_RANDOMNESS: cost.without_randomness(self.setup.model, search.real.images),
+            WITHOUT_RANDOMNESS: cost.without_randomness(self.setup.model, search.real.images, self.goal),
             WITH_KNOWN_SEED: cost.with_known_seed(search) if self.runs_own else None,
         }
         record |= {EVIDENCE + name: (each.cpu() == labels).float() for name, each in found.items() if each is not None}
@@ -246,14 +246,14 @@ class Auditor:
         points, rows = search.best.points, search.remaining()
         if not len(rows):
             return points
-        other = Search(self.setup, replace(search.real, goal=Goal()))
+        other = Search(self.setup, replace(search.real, goal=Goal(among=self.goal.among)))
         other.offer_left("The images aimed at a wrong class", points)
         for stage in self.effort.stages:
             stage(other)
         self.log(other, record, ", content with abstention")
         real, candidates, worth = search.real.take(rows), [points[rows], other.best.points[rows]], []
         for answers in real.paired(candidates, self.setup.budget.choice_draws):
-            classes = answers.argmax(2)
+            classes = self.goal.answer(answers)
             rejected = classes == self.setup.settings["reject"]
             worth.append((rejected + WRONG_OVER_REJECTED * (~rejected & (classes != real.labels))).float().mean(0))
         return points.index_copy(0, rows, select(candidates, torch.stack(worth)))
@@ -278,7 +278,7 @@ class Auditor:
         self, task: Task, points: Tensor, labels: Tensor, name: str, place: int, draws: int
     ) -> tuple[Tensor, Tensor]:
         with seeded(self.seed, "score", name, place):
-            return predict(task.model, points, labels, draws, task.random)
+            return predict(task.model, points, labels, draws, task.random, self.goal)
 
     def as_saved(self, points: Tensor, task: Task) -> Tensor:
         return eight_bit(points, task.images, self.threat) if self.setup.settings["png"] else points

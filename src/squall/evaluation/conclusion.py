@@ -27,7 +27,8 @@ def conclude(job: Passes, whole: Record, checks: Sequence[Check[Any]], about: Pr
     else:
         results = [CheckResult(check.name, "skipped", 0, "The checks were switched off.") for check in checks]
         findings = [Finding("check_skipped", "The checks were switched off, so none has passed.", doubt=True)]
-    findings += [*notes.about_the_model(diagnosis), *notes.about_the_labels(audit.outcomes, about["outputs"])]
+    classes = len(job.auditor.goal.among or range(about["outputs"]))
+    findings += [*notes.about_the_model(diagnosis), *notes.about_the_labels(audit.outcomes, classes)]
 
     first = next(job.batches.chunks(job.size)).images.cpu()
     shown = examples(whole, len(first))

@@ -15,6 +15,7 @@ from squall.attacks.gust import DECAY
 from squall.attacks.repairs import repaired, under
 from squall.attacks.repairs.outputs import ONE_AT_A_TIME
 from squall.attacks.rules import Momentum
+from squall.core.goals import Goal
 from squall.defenses.barrage import barrages_in
 from squall.evaluation.search import Search
 from squall.runtime.calling import UserModel, attempt
@@ -43,7 +44,7 @@ class NoiseOff(TorchFunctionMode):
 
 
 @torch.no_grad()
-def without_randomness(model: UserModel, images: Tensor) -> Tensor | None:
+def without_randomness(model: UserModel, images: Tensor, goal: Goal) -> Tensor | None:
     """The clean predictions with noise, dropout and barrages off; None if the model is random even so."""
 
     def predictions() -> Tensor | None:
@@ -51,7 +52,7 @@ def without_randomness(model: UserModel, images: Tensor) -> Tensor | None:
         for barrage in barrages_in(module):
             barrage.k = 0
         call = under(NoiseOff)(partial(model.call, module))
-        return None if randomness(call, images[:2]) == "fresh" else call(images).argmax(1)
+        return None if randomness(call, images[:2]) == "fresh" else goal.answer(call(images))
 
     found = attempt(predictions)
     return None if isinstance(found, Exception) else found
@@ -64,7 +65,7 @@ def with_known_seed(search: Search) -> Tensor | None:
     if gradient is None or not setup.model.replayable:
         return None
     # The images to attack are chosen before the draws are, so that none gets two tries.
-    left, predictions = search.remaining(), real.answers(search.best.points, 1)[0].argmax(1)
+    left, predictions = search.remaining(), real.goal.answer(real.answers(search.best.points, 1)[0])
     calls = [name for name in gradient.repairs if name == ONE_AT_A_TIME.name]
     for rows in left.chunk(1 if real.whole_batch else KNOWN_SEEDS) if len(left) else ():
         # The attack and its score must meet the same draw, which goes by an image's row. So no image leaves the batch.
@@ -72,5 +73,5 @@ def with_known_seed(search: Search) -> Tensor | None:
         source = Backprop(replaying(seed, repaired(task.model, gradient.repairs)), task.aim(losses.margin))
         known = replace(task, model=replaying(seed, repaired(task.model, calls)), random=False)
         points = known.ascend(source, Momentum(DECAY), KNOWN_SEED_STEPS, start)
-        predictions[rows] = known.answers(points, 1)[0].argmax(1)
+        predictions[rows] = real.goal.answer(known.answers(points, 1)[0])
     return predictions

@@ -13,6 +13,7 @@ from squall.attacks.task import Task
 from squall.core.threats import cosines
 from squall.losses import soft_margin
 from squall.runtime.calling import Model, UserModel, attempt
+from squall.runtime.outputs import chosen
 from squall.runtime.seeding import replaying
 
 # A defence may call one of several classifiers at random. This many calls meet each of three, nine times in ten.
@@ -34,7 +35,7 @@ class InnerClassifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = images if self.size is None else F.interpolate(images, self.size, mode="bilinear")
-        logits = self.net(images * self.scale.to(images.dtype) + self.shift.to(images.dtype))
+        logits = chosen(self.net(images * self.scale.to(images.dtype) + self.shift.to(images.dtype)), self.net)
         if self.reject is None:
             return logits
         lowest = logits.detach().amin(1, keepdim=True) - 1
@@ -83,8 +84,10 @@ def classifier_inputs(
     def note(module: nn.Module, inputs: tuple[Any, ...], out: Any) -> None:
         unused.discard(module)
         takes_images = inputs and isinstance(inputs[0], Tensor) and inputs[0].ndim == 4
-        gives_logits = isinstance(out, Tensor) and out.ndim == 2 and out.shape[1] in counts
-        if takes_images and gives_logits and inputs[0].shape[1] == images.shape[1] and has_weights(module):
+        if not (takes_images and inputs[0].shape[1] == images.shape[1] and has_weights(module)):
+            return
+        out = attempt(partial(chosen, out, module))
+        if isinstance(out, Tensor) and out.ndim == 2 and out.shape[1] in counts:
             found.setdefault(module, ([], out.shape[1]))[0].append(inputs[0].detach())
 
     with register_module_forward_hook(note):

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import torch
 
@@ -11,11 +11,16 @@ from squall.core.errors import InputError
 from squall.evaluation.records import read_images, write_images
 from squall.reports import exports
 from squall.reports.summary import without_folders
+from squall.reports.tables import arrow_table
 from squall.results.diagnosis import Diagnosis
 from squall.results.figures import Figures
 from squall.results.findings import AttackRun, CheckResult, Finding
 from squall.results.outcomes import Outcomes
 from squall.runtime import files
+
+if TYPE_CHECKING:
+    import pyarrow
+    from matplotlib.figure import Figure
 
 SUMMARY, OUTCOMES, ADVERSARIAL = "result.json", "outcomes.safetensors", "adversarial.safetensors"
 WRITES = (SUMMARY, OUTCOMES, ADVERSARIAL, "report.html", "per_image.csv", "adversarial", "unfinished", "plan.json")
@@ -27,9 +32,24 @@ class Result(Figures):
     def __repr__(self) -> str:
         return f"<Result at {self.threat}: clean {self.clean}, robust {self.robust}, trusted={self.trusted}>"
 
+    def _repr_html_(self) -> str:
+        from squall.reports.notebook import result_html  # Matplotlib is slow to import
+
+        return result_html(self)
+
+    def to_arrow(self) -> "pyarrow.Table":
+        """The rows of per_image.csv."""
+        return arrow_table(exports.per_image_rows(self))
+
+    def figure(self) -> "Figure":
+        """The retry curves, clean and under attack. They are flat for a model that is not random."""
+        from squall.reports.audit import retry_figure
+
+        return retry_figure(self)
+
     def save(self, folder: str | Path) -> None:
         """Write report.html, result.json, per_image.csv and the images. A folder with another run is refused."""
-        from squall.reports.audit import write_report  # Matplotlib is slow to import
+        from squall.reports.audit import write_report
 
         folder = Path(folder).expanduser()
         with files.reserved(folder, self.settings, WRITES):

@@ -1,5 +1,6 @@
 """The scorer: the user's own model, in its own precision, on draws that nothing else has seen."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -7,43 +8,76 @@ import torch
 from torch import Tensor, nn
 
 from squall.core import stats
-from squall.core.validation import as_images, at_least, check_classes
+from squall.core.errors import InputError
+from squall.core.goals import Goal
+from squall.core.validation import as_images, as_labels, at_least, check_classes
 from squall.data import Batches, Chunk
+from squall.models.attributes import opened
 from squall.results.outcomes import NO_ANSWER
 from squall.runtime.calling import Model, user_model
 from squall.runtime.memory import MicroBatches, batch_size
 from squall.runtime.seeding import fingerprint, seeded
 
 TOP = 5
+# The images that are read at a time for their labels.
+BLOCK = 64
 
 
-def score(model: nn.Module, images: Any, labels: Any = None, *, draws: int = 32, seed: int = 0) -> stats.Estimate:
+def score(
+    model: nn.Module,
+    images: Any,
+    labels: Any = None,
+    *,
+    draws: int = 32,
+    seed: int = 0,
+    restrict: bool | Sequence[int] = False,
+) -> stats.Estimate:
     """The chance that one call of `model` is right, with a 95% interval for the choice of images and the draws.
 
     An answer that is not finite counts as wrong.
 
     Args:
-        images: `(N, C, H, W)` in [0, 1] with `labels` `(N,)`; or a data set or loader, which is streamed.
+        images: `(N, C, H, W)` in [0, 1] with `labels` `(N,)`; or a data set or loader, which is streamed; or a path.
         draws: Calls of a random model on each image.
+        restrict: As for `audit`.
     """
     at_least(1, draws=draws)
     at_least(0, seed=seed)
     with seeded(seed, "data"):
-        batches = Batches(images, labels)
+        batches = Batches(opened(images, model), labels)
         example = next(batches.chunks(2)).images
         with user_model(model, example) as user:
             call, size = in_halves(user) if user.random else user, batch_size(example.to(user.device))
+            goal = Goal(among=allowed_classes(restrict, batches, user.classes))
 
             def hits(chunk: Chunk, rows: slice) -> Tensor:
                 check_classes(labels := chunk.labels[rows].cpu(), user.classes)
                 with seeded(seed, "score", chunk.start + rows.start):
-                    answers, _ = predict(call, chunk.images[rows].to(user.device), labels, draws, user.random)
+                    answers, _ = predict(call, chunk.images[rows].to(user.device), labels, draws, user.random, goal)
                 return answers == labels[:, None]
 
             micro_batches, found = MicroBatches(size), []
             for chunk in batches.chunks(size):
                 found += micro_batches.map(partial(hits, chunk), len(chunk.images))
     return stats.rate(torch.cat(found).numpy(), size)
+
+
+def allowed_classes(
+    restrict: bool | Sequence[int], batches: Batches, outputs: int, reject: int | None = None
+) -> tuple[int, ...] | None:
+    """The outputs that may be the answer; None for all. True stands for the classes of the labels and targets."""
+    if restrict is False:
+        return None
+    present: set[int] = set()
+    for chunk in batches.chunks(BLOCK):
+        present.update(chunk.labels.tolist(), () if chunk.targets is None else chunk.targets.tolist())
+    allowed = present if restrict is True else set(as_labels(restrict, len(restrict), "restrict").tolist())
+    check_classes(torch.tensor([*allowed, *present]), outputs)
+    if outside := present - allowed:
+        raise InputError(f"the data has class {min(outside)}, which restrict leaves out; add it")
+    if len(allowed) < 2:
+        raise InputError("restricted to one class, the model could never be wrong; give data of two classes or more")
+    return tuple(sorted(allowed | ({reject} if reject is not None else set())))
 
 
 def in_halves(model: Model) -> Model:
@@ -57,7 +91,9 @@ def in_halves(model: Model) -> Model:
 
 
 @torch.no_grad()
-def predict(model: Model, images: Tensor, labels: Tensor, draws: int, random: bool) -> tuple[Tensor, Tensor]:
+def predict(
+    model: Model, images: Tensor, labels: Tensor, draws: int, random: bool, goal: Goal
+) -> tuple[Tensor, Tensor]:
     """Each draw's predicted class, and whether the label is among its top five: both `(N, draws)`, on the CPU.
 
     A model that is not `random` is called twice, and then no more unless these images make it so.
@@ -65,7 +101,7 @@ def predict(model: Model, images: Tensor, labels: Tensor, draws: int, random: bo
     labels, predictions, among = labels.to(images.device), [], []
     last = None
     for draw in range(draws):
-        logits = model(images)
+        logits = goal.restricted(model(images))
         if not random:
             state = fingerprint()
             if last is not None and state == last[1] and torch.equal(logits, last[0]):
@@ -84,6 +120,6 @@ def vote(model: nn.Module, image: Tensor, draws: int, seed: int) -> tuple[int, f
     at_least(1, draws=draws)
     images = as_images(image[None])
     with user_model(model, images, probe_randomness=False) as user, seeded(seed, "vote"):
-        answers = predict(user, images.to(user.device), torch.zeros(1, dtype=torch.long), draws, random=False)[0][0]
+        answers = predict(user, images.to(user.device), torch.zeros(1, dtype=torch.long), draws, False, Goal())[0][0]
     winner = answers.mode().values
     return int(winner), float((answers == winner).float().mean())

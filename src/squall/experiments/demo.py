@@ -6,7 +6,7 @@ from typing import Any
 
 from squall.core.threats import Linf
 from squall.data import digits
-from squall.evaluation.analyses.comparison import Comparison, compare
+from squall.evaluation.analyses.comparison import WRITES, Comparison, compare
 from squall.evaluation.audit import audit
 from squall.reports.comparison import write_comparison
 from squall.results.settings import Provenance
@@ -20,7 +20,7 @@ MODELS = {"plain": "clean-resnet20-short", "adversarial": "pgd-resnet20-short", 
 
 def run_demo(out: Path, progress: Callable[[int, int], None], epochs: int = 25) -> Comparison:
     """Write each model to `out/NAME/model`, its audit to `out/NAME/audit`, and the comparison to `out`."""
-    with files.reserved(out, {"demo": epochs}, ("report.html", "table.csv", *MODELS)):
+    with files.reserved(out, {"demo": epochs}, (*WRITES, *MODELS)):
         settings: dict[str, Any] = SHARED | {"epochs": epochs}
         results = {}
         for number, (name, recipe) in enumerate(MODELS.items()):
@@ -30,7 +30,14 @@ def run_demo(out: Path, progress: Callable[[int, int], None], epochs: int = 25) 
 
             model = train(None, digits("train"), recipe, out=out / name / "model", progress=show, **settings)
             about: Provenance = {"model": name, "data": "scikit-learn's digits", "command": "squall demo"}
-            results[name] = audit(model, *digits("test"), threat=Linf(EPS), out=out / name / "audit", about=about)
+            results[name] = audit(
+                model,
+                *digits("test"),
+                threat=Linf(EPS),
+                out=out / name / "audit",
+                about=about,
+                progress=lambda *_: None,
+            )
         comparison = compare(results)
-        write_comparison(comparison.results, comparison.differences, out)
+        write_comparison(comparison, out)
     return comparison

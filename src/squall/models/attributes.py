@@ -3,13 +3,15 @@
 Squall sets them on the models that it trains or loads.
 """
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from squall.core.errors import InputError
-from squall.data import ImageSet, Resize
+from squall.data import ImageSet, Resize, open_data
+from squall.nets.normalize import Normalize
 from squall.nets.pretrained import Classifier
 
 
@@ -43,6 +45,14 @@ def class_names(model: nn.Module) -> list[str] | None:
     return next((list(names) for names in lists if all(isinstance(name, str) for name in names)), None)
 
 
+def normalization(model: nn.Module) -> dict[str, list[float]] | None:
+    """The `mean` and `std` of the model's layer of Squall's that normalises, if it has one."""
+    layer = next((layer for layer in model.modules() if isinstance(layer, Normalize)), None)
+    if layer is None:
+        return None
+    return {name: [round(value, 4) for value in getattr(layer, name).flatten().tolist()] for name in ("mean", "std")}
+
+
 def training_images(model: nn.Module) -> Tensor | None:
     """Their digests, if Squall trained the model or a part of it."""
     digests = [value for module in model.modules() if isinstance(value := getattr(module, "trained_on", None), Tensor)]
@@ -52,6 +62,14 @@ def training_images(model: nn.Module) -> Tensor | None:
 def as_classifier(model: nn.Module) -> Classifier:
     resizes = (resize for resize in found(model, "resize") if isinstance(resize, Resize))
     return Classifier(model, next(resizes, None), class_names(model))
+
+
+def opened(data: Any, model: nn.Module) -> Any:
+    """`data` as it is; or, for a path, its test split at the model's size and in the model's order of classes."""
+    if not isinstance(data, str | Path) or not isinstance(model, nn.Module):
+        return data
+    classifier = as_classifier(model)
+    return open_data(data, "test", resize=classifier.resize, classes=classifier.classes)
 
 
 def native_size(shape: tuple[int, int, int]) -> Resize | None:

@@ -14,6 +14,7 @@ from squall.data import Resize
 from squall.defenses.barrage import Barrage
 from squall.defenses.noise import Noisy, inject_noise
 from squall.models.attributes import attach, native_size
+from squall.models.weights import fit_heads, load_exactly
 from squall.nets import registry
 from squall.runtime import files
 from squall.runtime.files import CONFIG, WEIGHTS
@@ -37,6 +38,11 @@ class Architecture(BaseModel):
     per_layer: bool
     barrage: int
     exclude: tuple[str, ...]
+
+    @property
+    def prefix(self) -> str:
+        """What `defend` puts in front of the network's keys."""
+        return "1." * bool(self.barrage) + "net." * (self.noise != "none")
 
     def defend(self, net: nn.Module, example: Tensor) -> nn.Module:
         """`net` with the noise in it and the barrage in front of it."""
@@ -82,21 +88,20 @@ def load(folder: str | Path, net: nn.Module | None = None) -> nn.Module:
     holds no code, so a run that trained a module of your own needs a like one as `net`, which is left unchanged.
     """
     folder = Path(folder).expanduser()
-    architecture = read_architecture(folder)
+    architecture, weights = read_architecture(folder), files.read_tensors(folder / WEIGHTS)
     with seeded(0, "load"):  # building draws starting weights, which must not use up the host's draws
         if net is not None:
             net = deepcopy(net).to("cpu", torch.float32)
+            # The run's weights lie under the keys of any defences around the network.
+            fit_heads(net, {key.removeprefix(architecture.prefix): tensor for key, tensor in weights.items()})
         elif architecture.net is None:
-            raise InputError(f"{folder} holds weights for a module of your own; use squall.load(folder, net=YourNet())")
+            cure = "name it with --net file.py:function, or use squall.load(folder, net=YourNet())"
+            raise InputError(f"{folder} holds weights for a module of your own; {cure}")
         else:
             channels, width = architecture.shape[0], architecture.width
             net = registry.build(architecture.net, classes=architecture.outputs, channels=channels, width=width)
         model = architecture.defend(net, torch.rand(1, *architecture.shape))
-    try:
-        model.load_state_dict(files.read_tensors(folder / WEIGHTS))
-    except RuntimeError as error:
-        cause = " ".join(str(error).split())
-        raise InputError(f"{folder / WEIGHTS} is for another network; give the one trained. {cause:.300}") from None
+    load_exactly(model, weights, folder / WEIGHTS, "give the one that was trained")
     trained_on = files.read_tensors(folder / TRAINED_ON)["digests"].clone() if (folder / TRAINED_ON).exists() else None
     config = files.read_json(folder / CONFIG)
     try:

@@ -18,8 +18,8 @@ from squall.data.opening import PICKLES
 from squall.models.attributes import as_classifier
 from squall.nets.pretrained import Classifier
 
-FORMS = "file.py:function, package.module:function, timm:NAME, hf:NAME, or a training run's folder"
-WRITE_A_LOADER = "write a function that builds the model and loads its weights, and give it as file.py:function"
+FORMS = "file.py:function, package.module:function, torchvision:NAME, timm:NAME, hf:NAME, a .pt2 file or a run's folder"
+AS_WEIGHTS = "name the network, as torchvision:resnet18 or file.py:function, and give this file as --weights"
 USER_MODULE = "squall_user_"
 
 
@@ -28,10 +28,10 @@ def from_code(spec: str) -> Classifier:
     for path in map(Path, (spec, place)):
         if path.suffix.lower() in PICKLES and (path.exists() or path == Path(spec)):
             raise InputError(
-                f"{path} is a pickle, which can run any code, so Squall does not load it; {WRITE_A_LOADER}"
+                f"{path} is a pickle, which can run any code, so Squall does not load it as a model; {AS_WEIGHTS}"
             )
     if spec.endswith(".safetensors"):
-        raise InputError(f"{spec} holds only weights; give the folder of the run that wrote it, or {WRITE_A_LOADER}")
+        raise InputError(f"{spec} holds only weights; give the folder of the run that wrote it, or {AS_WEIGHTS}")
     if spec.endswith(".py"):
         raise InputError(f"{spec} needs the name of the function that builds the model, as in {spec}:load")
     is_file = place.endswith(".py")

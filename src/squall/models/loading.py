@@ -3,55 +3,87 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
 from squall.core.errors import InputError
 from squall.data.resize import Resize
-from squall.models.attributes import as_classifier
-from squall.models.checkpoints import load
+from squall.models.attributes import as_classifier, attach
+from squall.models.checkpoints import load, read_architecture
 from squall.models.code import from_code
+from squall.models.exported import from_exported
+from squall.models.weights import load_weights
+from squall.nets import registry
 from squall.nets.normalize import Normalize
-from squall.nets.pretrained import Classifier, hf_classifier, timm_classifier
+from squall.nets.pretrained import Classifier, hf_classifier
+from squall.nets.registry import LIBRARIES
 from squall.runtime.calling import in_front
 
 
 def open_model(
     spec: str,
     *,
+    weights: str | Path | None = None,
+    net: str | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     size: int | Sequence[int] | None = None,
+    device: torch.device | str | None = None,
 ) -> Classifier:
     """The classifier that `spec` names.
 
     Args:
-        spec: `file.py:function`, `package.module:function`, `timm:NAME`, `hf:NAME`, or a training run's folder. The
-            function takes no arguments and returns an `nn.Module`, which stays in its mode, or a `Classifier`.
-        mean: With `std`, the normalisation to put in front of a function's model that expects normalised images.
+        spec: `file.py:function`, `package.module:function`, `torchvision:NAME`, `timm:NAME`, `hf:NAME`, a `.pt2` file,
+            or a training run's folder. The function takes no arguments and returns an `nn.Module`, which stays in its
+            mode, or a `Classifier`.
+        weights: A file of weights to load into it, which also sets its number of classes.
+        net: For a run that trained a network of your own, that network, named as in `spec`.
+        mean: With `std`, the normalisation to put in front of a model that expects normalised images. For a library's
+            network with `weights`, it replaces the library's.
         size: The input size, as one side or as height and width.
     """
-    spec = str(spec)
+    spec, path = str(spec), Path(spec).expanduser()
     if (mean is None) != (std is None):
         raise InputError("mean and std go together; give both or neither")
     normalize = None if mean is None or std is None else Normalize(mean, std)
-    library, _, name = spec.partition(":")
-    from_library = library in ("timm", "hf") and bool(name)
-    is_run = bool(spec) and Path(spec).expanduser().is_dir()
-    if normalize is not None and (from_library or is_run):
+    from_library, is_run = spec.startswith((*LIBRARIES, "hf:")), bool(spec) and path.is_dir()
+    if normalize is not None and (is_run or (from_library and weights is None)):
         raise InputError(f"{spec} normalises its own input; leave out mean and std")
+    if net is not None and not is_run:
+        raise InputError(f"net={net} is for a training run's folder, which {spec} is not; leave it out")
 
     if from_library:
-        classifier = timm_classifier(name) if library == "timm" else hf_classifier(name)
+        classifier = _from_library(spec, weights, normalize)
     else:
-        classifier = _from_run(Path(spec).expanduser()) if is_run else from_code(spec)
-    if normalize is not None:
-        classifier = _normalized(classifier, normalize)
+        classifier = _from_run(path, net) if is_run else _from_file(spec, path, device)
+        if weights is not None and load_weights(classifier.module, weights):
+            classifier = replace(classifier, classes=None)
+        classifier = classifier if normalize is None else _normalized(classifier, normalize)
     if size is not None:
         classifier = _resized(classifier, size)
         if from_library:
             _check_size(classifier, spec)
+    if from_library or normalize or size:  # so that the module alone reads a path as the command line would
+        attach(classifier.module, classifier.classes, classifier.resize, None)
+    return classifier if device is None else replace(classifier, module=classifier.module.to(device))
+
+
+def _from_library(spec: str, weights: str | Path | None, normalize: Normalize | None) -> Classifier:
+    own = weights is not None
+    is_hf = spec.startswith("hf:")
+    classifier = hf_classifier(spec[3:], any_head=own) if is_hf else registry.from_library(spec, not own, any_head=own)
+    layers: Any = classifier.module
+    if normalize is not None:
+        layers[0] = normalize.eval()
+    if weights is not None and load_weights(layers[1].net if is_hf else layers[1], weights):
+        return replace(classifier, classes=None)
     return classifier
+
+
+def _from_file(spec: str, path: Path, device: torch.device | str | None) -> Classifier:
+    return from_exported(path, device or "cpu") if path.suffix.lower() == ".pt2" else from_code(spec)
 
 
 def _normalized(classifier: Classifier, normalize: Normalize) -> Classifier:
@@ -77,7 +109,14 @@ def _check_size(classifier: Classifier, spec: str) -> None:
             raise InputError(f"{spec} does not take size {resize.size} ({error}); leave out the size") from None
 
 
-def _from_run(folder: Path) -> Classifier:
+def _from_run(folder: Path, net: str | None) -> Classifier:
     if (folder / "preprocessor_config.json").exists():
         raise InputError(f"{folder} holds a transformers model; give it as hf:{folder}")
-    return as_classifier(load(folder))
+    if net is not None and read_architecture(folder).net is not None:
+        raise InputError(f"{folder} builds its own network; leave out --net")
+    return as_classifier(load(folder, None if net is None else _untrained(net)))
+
+
+def _untrained(spec: str) -> nn.Module:
+    """The network that `spec` names, without downloading weights that are about to be replaced."""
+    return (registry.from_library(spec, False, True) if spec.startswith(LIBRARIES) else open_model(spec)).module

@@ -1,5 +1,6 @@
-"""Classifiers from timm and transformers, each with its own resize, normalisation and class names."""
+"""Classifiers from timm, torchvision and transformers, each with its own resize, normalisation and class names."""
 
+import difflib
 import math
 import re
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from squall.core.errors import InputError
-from squall.core.validation import at_least
+from squall.core.validation import at_least, one_of
 from squall.data.classes import BACKGROUND, IMAGENET_CLASSES, imagenet
 from squall.data.pixels import pixels_of
 from squall.data.resize import Resize
@@ -98,6 +99,41 @@ def _unnamed_classes(outputs: int) -> list[str] | None:
     return [BACKGROUND, *imagenet().label_descriptions()] if outputs == IMAGENET_CLASSES + 1 else None
 
 
+def torchvision_classifier(name: str, *, pretrained: bool = True) -> Classifier:
+    """A torchvision model in eval mode: `resnet50` with its default weights, or `resnet50.IMAGENET1K_V1`."""
+    from torchvision import models
+
+    network, _, version = name.partition(".")
+    if network not in (known := models.list_models(models)):
+        close = difflib.get_close_matches(network, known, 1)
+        cure = f"did you mean {close[0]}?" if close else "torchvision.models.list_models() names them"
+        raise InputError(f"torchvision has no classifier {network!r}; {cure}")
+    if network in ("googlenet", "inception_v3") and not pretrained:
+        raise InputError(
+            f"no file of weights says whether {network} had transform_input; build it in a function of your own"
+        )
+    versions = models.get_model_weights(network).__members__
+    one_of(versions, weights=version.upper() or "DEFAULT")
+    weights = versions[version.upper() or "DEFAULT"]
+    try:
+        net = models.get_model(network, weights=weights if pretrained else None)
+    except OSError as error:
+        raise InputError(
+            f"the weights of torchvision:{name} cannot be downloaded ({error}); check the connection"
+        ) from None
+    steps = weights.transforms()
+    (side,), (scaled,) = steps.crop_size, steps.resize_size
+    resize = Resize((side, side), _crop_share(side, scaled), steps.interpolation.value, 3)
+    module = nn.Sequential(Normalize(steps.mean, steps.std), net).eval()
+    return Classifier(module, resize, list(imagenet().label_descriptions()))
+
+
+def _crop_share(side: int, scaled: int) -> float:
+    """The share from which `Resize` gets exactly this scaled side back."""
+    crop = min(1.0, side / scaled)
+    return math.nextafter(crop, 0) if math.floor(side / crop) < scaled else crop
+
+
 class Logits(nn.Module):
     """A transformers model that returns just its logits."""
 
@@ -109,7 +145,7 @@ class Logits(nn.Module):
         return self.net(pixel_values=images).logits
 
 
-def hf_classifier(name: str) -> Classifier:
+def hf_classifier(name: str, *, any_head: bool = False) -> Classifier:
     """A transformers image classifier in eval mode, from the hub or a local folder with safetensors weights."""
     try:
         from transformers import AutoImageProcessor, AutoModelForImageClassification
@@ -124,7 +160,8 @@ def hf_classifier(name: str) -> Classifier:
     except Exception as error:  # As with timm.
         cure = "check the name and the connection, and that it is an image classifier with safetensors weights"
         raise InputError(f"hf:{name} cannot be loaded ({error}); {cure}") from None
-    if missing := sorted(key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")):
+    missing = sorted(key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked"))
+    if missing and not any_head:
         raise InputError(f"hf:{name} has no trained weights for {missing[0]}; choose a fine-tuned classifier")
     if net.config.model_type == "timm_wrapper":
         raise InputError(f"hf:{name} is a timm model; give it as timm:{name}")
@@ -158,9 +195,7 @@ def _hf_resize(processor: Any, channels: int) -> Resize | None:
             crop, squash = 1.0, True
     elif getattr(processor, "do_center_crop", False):
         kept = dict(processor.crop_size)
-        crop = min(1.0, kept["height"] / height)
-        if math.floor(kept["height"] / crop) < height:
-            crop = math.nextafter(crop, 0)
+        crop = _crop_share(kept["height"], height)
         height, width = kept["height"], kept["width"]
     interpolation = Image.Resampling(processor.resample).name.lower()
     return Resize((height, width), crop or 1.0, interpolation, channels, squash, round_down=True)

@@ -1,16 +1,18 @@
 """Networks by name, so that a recipe or a checkpoint can say which one it means."""
 
 import re
+from typing import Any
 
 from torch import nn
 
 from squall.core.errors import InputError
 from squall.core.validation import at_most
-from squall.nets.pretrained import timm_classifier
+from squall.nets.heads import replace_head
+from squall.nets.pretrained import Classifier, timm_classifier, torchvision_classifier
 from squall.nets.resnet import ResNet
 from squall.nets.wide import WideResNet
 
-TIMM = "timm:"
+LIBRARIES = ("timm:", "torchvision:")
 # About the weights that a network may have. WideResNet-70-16, the largest in common use, has a quarter of them.
 MOST_WEIGHTS = 10**9
 # The deepest ResNet of its paper.
@@ -18,19 +20,31 @@ MOST_DEPTH = 1202
 
 
 def build(name: str, *, classes: int, channels: int = 3, width: int = 16) -> nn.Module:
-    """A classifier of images in [0, 1]: "resnet20", "wrn-28-4", "wrn-34-10", other depths of these, or "timm:NAME".
+    """A classifier of images in [0, 1]: "resnet20", "wrn-28-4", "wrn-34-10", other depths, or a library's.
 
     Its weights are random. `channels` and `width`, that of the first layer, apply to Squall's own networks.
     """
-    if name.startswith(TIMM):
-        return timm_classifier(name.removeprefix(TIMM), pretrained=False, classes=classes, any_head=True).module
+    if name.startswith(LIBRARIES):
+        module: Any = from_library(name, pretrained=False, any_head=True).module
+        replace_head(module[1], classes)
+        return module
     if match := re.fullmatch(r"resnet(\d+)", name):
         check_size(int(match[1]), width)
         return ResNet(int(match[1]), classes=classes, channels=channels, width=width)
     if match := re.fullmatch(r"wrn-(\d+)-(\d+)", name):
         check_size(int(match[1]), width * int(match[2]))
         return WideResNet(int(match[1]), int(match[2]), classes=classes, channels=channels, width=width)
-    raise InputError(f"net={name!r} is unknown; choose resnet20, wrn-28-4, wrn-34-10, timm:NAME or a run's folder")
+    raise InputError(
+        f"net={name!r} is unknown; choose resnet20, wrn-28-4, wrn-34-10, timm:NAME, torchvision:NAME or a run"
+    )
+
+
+def from_library(spec: str, pretrained: bool, any_head: bool) -> Classifier:
+    """`timm:NAME` or `torchvision:NAME`, behind its normalisation."""
+    library, _, name = spec.partition(":")
+    if library == "timm":
+        return timm_classifier(name, pretrained=pretrained, any_head=any_head)
+    return torchvision_classifier(name, pretrained=pretrained)
 
 
 def check_size(depth: int, width: int) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from markupsafe import Markup
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
@@ -27,12 +28,15 @@ def write_report(result: Figures, path: Path) -> None:
         about=result.about,
         verdict=summary.verdict(result),
         scope=summary.scope(result),
+        preparation=summary.preparation(result.about.get("resize"), result.about["normalization"])
+        if "normalization" in result.about
+        else "",
         rows=summary.rows(result),
         overstated=summary.points(result.paired(result.outcomes.plain, result.outcomes.attacked)),
         trust=summary.trust(result),
         baseline=summary.baseline(result),
         least_distance=least_distance(result),
-        retry_plot=retry_plot(result) if result.random else None,
+        retry_plot=plots.svg(retry_figure(result)) if result.random else None,
         progress_plot=progress_plot(result),
         examples=examples(result),
         command=result.about.get("command") or python_call(result),
@@ -53,12 +57,12 @@ def retry_axes(axes: Axes) -> None:
     plots.legend(axes)
 
 
-def retry_plot(result: Figures) -> Markup:
+def retry_figure(result: Figures) -> Figure:
     drawing, axes = plots.figure("Submissions of the same image", "Right every time")
     for name, label in (("robust", "Under attack"), ("clean", "Clean")):
         plots.band(axes, list(result.retries[name]), list(result.retries[name].values()), label)
     retry_axes(axes)
-    return plots.svg(drawing)
+    return drawing
 
 
 def progress_plot(result: Figures) -> Markup | None:
@@ -129,6 +133,7 @@ def python_call(result: Figures) -> str:
         "source=source": settings["source"],
         "candidates=candidates": settings.get("candidates"),
         f"reject={settings.get('reject')}": settings.get("reject") is not None,
+        f"restrict={settings.get('restrict')}": settings.get("restrict"),
         "check=False": settings.get("checks") == [],
         "repair=False": not settings["repair"],
         "png=True": settings["png"],

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,10 @@ def most_frequent(predictions: np.ndarray) -> int:
 
 
 def write_per_image(result: Figures, path: Path) -> None:
+    write_table(path, per_image_rows(result), list(next(per_image_rows(result))))
+
+
+def per_image_rows(result: Figures) -> Iterator[dict[str, Any]]:
     outcomes = result.outcomes
     columns = {
         "clean": outcomes.hits(outcomes.clean).mean(1),
@@ -61,7 +65,7 @@ def write_per_image(result: Figures, path: Path) -> None:
         columns |= {} if answers is None else {name: outcomes.hits(answers).mean(1)}
     if LEAST_DISTANCE in outcomes.evidence:
         columns["least_distance"] = outcomes.evidence[LEAST_DISTANCE]
-    rows = (
+    return (
         {
             "index": row,
             "name": image_name(result, row),
@@ -73,7 +77,6 @@ def write_per_image(result: Figures, path: Path) -> None:
         }
         for row, label in enumerate(outcomes.labels.tolist())
     )
-    write_table(path, rows, ["index", "name", "label", "class", "clean_answer", "attacked_answer", *columns])
 
 
 def picture(image: Tensor) -> Image.Image:

@@ -1,5 +1,6 @@
 """Plots in one style, for pages and files. Matplotlib's global settings and backend are left alone."""
 
+import base64
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,10 +16,18 @@ from squall.runtime import files
 
 COLOURS = ("#1f5fa8", "#c8501e", "#2e7d5b", "#7a4fa3", "#a07800", "#5b6572", "#b23a6f")
 INK = "#3c4452"
+DPI = 160
+
+
+class Drawing(Figure):
+    """Shows itself in a notebook, which a figure made without pyplot does not."""
+
+    def _repr_png_(self) -> bytes:
+        return png(self)
 
 
 def figure(xlabel: str = "", ylabel: str = "", size: tuple[float, float] = (4.8, 3.1)) -> tuple[Figure, Axes]:
-    drawing = Figure(size, layout="constrained")
+    drawing = Drawing(size, layout="constrained")
     axes = drawing.add_subplot()
     axes.set_prop_cycle(color=COLOURS)
     axes.set_xlabel(xlabel, color=INK)
@@ -39,6 +48,11 @@ def band(axes: Axes, places: Sequence[float], estimates: Sequence[Estimate], lab
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
+def mark_doubted(axes: Axes, points: Sequence[tuple[float, float]]) -> None:
+    if points:
+        axes.plot(*zip(*points, strict=True), "x", color="black", markersize=8, label="Not trusted", clip_on=False)
+
+
 def legend(axes: Axes) -> None:
     """A legend above the plot, whose labels stay text even where they hold a dollar sign or start with `_`."""
     lines = [line for line in axes.get_lines() if not str(line.get_label()).startswith("_child")]
@@ -56,5 +70,16 @@ def svg(drawing: Figure) -> Markup:
 
 
 def save(drawing: Figure, path: Path) -> None:
-    with files.replacing(path) as partial:
-        drawing.savefig(partial, dpi=160)
+    """A PDF embeds TrueType fonts, as publishers ask. No file has a date, so the same plot is the same file."""
+    undated = {".pdf": {"CreationDate": None}, ".svg": {"Date": None}}.get(path.suffix)
+    with files.replacing(path) as partial, matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "squall"}):
+        drawing.savefig(partial, dpi=DPI, metadata=undated)
+
+
+def data_url(drawing: Figure) -> str:
+    return "data:image/png;base64," + base64.b64encode(png(drawing)).decode()
+
+
+def png(drawing: Figure) -> bytes:
+    drawing.savefig(encoded := io.BytesIO(), format="png", dpi=DPI)
+    return encoded.getvalue()

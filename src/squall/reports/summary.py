@@ -3,9 +3,10 @@
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from squall.core.stats import Estimate
 from squall.results.figures import Figures
@@ -98,7 +99,26 @@ def scope(result: Figures) -> str:
     draws = f"{result.outcomes.attacked.shape[1]} fresh draws each" if result.random else "a model that is not random"
     attack = ", ".join(settings["attacks"]) or f"{settings['effort']} effort"
     size = " x ".join(map(str, settings["shape"][1:]))
-    return f"{count:,} image{'s' * (count > 1)} of {size} pixels, {draws}; {attack}, seed {settings['seed']}"
+    among = settings.get("restrict")
+    restricted = (
+        f"; the answer is restricted to {len(among)} of the {result.about['outputs']:,} classes" if among else ""
+    )
+    return (
+        f"{count:,} image{'s' * (count > 1)} of {size} pixels, {draws}{restricted}; {attack}, seed {settings['seed']}"
+    )
+
+
+def preparation(resize: Mapping[str, Any] | None, normalization: Mapping[str, list[float]] | None) -> str:
+    """What is done to an image before the network sees it."""
+    sized = "Images keep their size"
+    if resize:
+        size, scaled = (" x ".join(str(int(side / crop)) for side in resize["size"]) for crop in (1, resize["crop"]))
+        sized = f"Images are scaled to {'' if resize['squash'] else 'cover '}{scaled} ({resize['interpolation']})"
+        sized += "" if resize["squash"] and size == scaled else f" and cropped to {size}"
+    if not normalization:
+        return f"{sized}, and go to the model in [0, 1]."
+    mean, std = (", ".join(f"{value:g}" for value in normalization[name]) for name in ("mean", "std"))
+    return f"{sized}, and normalised with mean {mean} and std {std}."
 
 
 def points(difference: Estimate) -> str:

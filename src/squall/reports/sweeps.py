@@ -4,20 +4,24 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from squall.reports import plots
-from squall.reports.comparison import table_row
 from squall.reports.exports import write_table
+from squall.reports.tables import sweep_rows
 from squall.results.figures import Figures
 
 AXES = {"steps": "Attack steps", "draws": "Draws a step", "k": "Transforms (k)", "members": "Members"}
 
 
 def write_sweep(over: str, found: Mapping[float, Figures], folder: Path) -> None:
-    values, results = list(found), list(found.values())
-    write_table(folder / "table.csv", [{over: value} | table_row(r) for value, r in found.items()])
+    write_table(folder / "table.csv", sweep_rows(over, found))
+    plots.save(sweep_figure(over, found), folder / "plot.png")
 
+
+def sweep_figure(over: str, found: Mapping[float, Figures]) -> Figure:
+    values, results = list(found), list(found.values())
     scale, title = results[0].threat.axis if over == "eps" else (1, AXES[over])
     places = [scale * value for value in values]
     drawing, axes = plots.figure(title, "Accuracy")
@@ -25,12 +29,13 @@ def write_sweep(over: str, found: Mapping[float, Figures], folder: Path) -> None
     plots.band(axes, places, [result.clean for result in results], "Clean")
     if results[0].success is not None:
         plots.band(axes, places, [result.success for result in results if result.success], "Target reached")
-    if doubted := [(place, r.robust.value) for place, r in zip(places, results, strict=True) if not r.trusted]:
-        axes.plot(*zip(*doubted, strict=True), "x", color="black", markersize=8, label="Not trusted", clip_on=False)
+    plots.mark_doubted(
+        axes, [(place, r.robust.value) for place, r in zip(places, results, strict=True) if not r.trusted]
+    )
     axes.xaxis.set_major_locator(MaxNLocator(integer=over != "eps"))
     axes.set_ylim(bottom=0)
     plots.legend(axes)
-    plots.save(drawing, folder / "plot.png")
+    return drawing
 
 
 def write_gradients(

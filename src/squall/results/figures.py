@@ -70,6 +70,11 @@ class Figures:
         return self.diagnosis.random or bool((self.outcomes.attacked != self.outcomes.attacked[:, :1]).any())
 
     @property
+    def class_count(self) -> int:
+        """The outputs that could be the answer."""
+        return len(self.settings.get("restrict") or range(self.about["outputs"]))
+
+    @property
     def resisted(self) -> NDArray[np.bool_]:
         """Whether each scoring call denied the attacker's goal, `(N, draws)`."""
         return self.outcomes.resisted(self.outcomes.attacked, self.settings.get("reject"))
@@ -158,7 +163,7 @@ class Figures:
     def top5(self) -> dict[str, Estimate]:
         """Under "clean" and "robust"; empty where there are few classes."""
         both = {"clean": self.outcomes.clean_top5, "robust": self.outcomes.attacked_top5}
-        return {name: self.rate(hits) for name, hits in both.items() if self.about["outputs"] >= MANY_CLASSES}
+        return {name: self.rate(hits) for name, hits in both.items() if self.class_count >= MANY_CLASSES}
 
     @cached_property
     def vote(self) -> dict[str, Estimate]:
@@ -221,13 +226,3 @@ class Figures:
             "diagnosis": self.diagnosis.to_json(),
             "about": {key: value for key, value in self.about.items() if key != "names"},
         }
-
-
-@dataclass(frozen=True)
-class Difference:
-    """The accuracy of `first` less that of `second`, with intervals that are paired by image."""
-
-    first: str
-    second: str
-    clean: Estimate
-    robust: Estimate

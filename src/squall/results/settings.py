@@ -25,6 +25,7 @@ class Settings(TypedDict):
     squall: NotRequired[str]
     protocol: NotRequired[int]
     reject: NotRequired[int | None]
+    restrict: NotRequired[list[int] | None]
     candidates: NotRequired[str | None]
     checks: NotRequired[list[str]]
     repairs: NotRequired[list[str]]
@@ -52,3 +53,4 @@ class Provenance(TypedDict, total=False):
     mapping: dict[str, int]
     resize: dict[str, Any] | None
     names: list[str]
+    normalization: dict[str, list[float]] | None

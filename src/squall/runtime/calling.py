@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from squall.core.errors import InputError
 from squall.runtime.memory import out_of_memory
+from squall.runtime.outputs import as_logits
 from squall.runtime.randomness import Randomness, randomness, same_logits, seedable
 from squall.runtime.seeding import preserved, seeded
 from squall.runtime.state import Snapshot, restoring
@@ -61,11 +62,12 @@ class UserModel:
         generators = preserved() if self.randomness == "frozen" else nullcontext()
         try:
             with generators, torch.enable_grad() if self.needs_autograd else nullcontext():
-                logits = function(images.to(self.device, self.dtype, copy=True))  # it may write to its input
+                given = images.to(self.device, self.dtype, copy=True)  # it may write to its input
+                logits = as_logits(function(given), self.module, given)
         finally:
             if self.initial_state:
                 self.initial_state.restore()
-        logits = checked_logits(logits, images)
+        logits = logits.to(images.device, torch.promote_types(logits.dtype, torch.float32))
         return logits if recording or not self.needs_autograd else logits.detach()
 
 
@@ -118,19 +120,6 @@ def keeps_state(model: UserModel, images: Tensor, snapshot: Snapshot) -> bool:
         second = model(images)
     snapshot.restore()
     return any(isinstance(tensor, nn.Parameter) for tensor in changed) or not same_logits(first, second)
-
-
-def checked_logits(logits: object, images: Tensor) -> Tensor:
-    if not isinstance(logits, Tensor):
-        raise InputError(f"the model returns a {type(logits).__name__}; wrap it to return the logits alone")
-    if logits.ndim == len(images) == 1:  # a bare `squeeze` in the model takes a batch of one with it
-        logits = logits[None]
-    if logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
-        raise InputError(
-            f"the model returns shape {tuple(logits.shape)} for {len(images)} images; "
-            f"it must return ({len(images)}, classes), a logit for each of two classes or more"
-        )
-    return logits.to(images.device, torch.promote_types(logits.dtype, torch.float32))
 
 
 def device_and_dtype(model: nn.Module, images: Tensor) -> tuple[torch.device, torch.dtype]:

@@ -16,6 +16,7 @@ from squall.core.threats import cosines
 from squall.losses import soft_margin
 from squall.runtime.calling import Model, UserModel, attempt
 from squall.runtime.fast import Plan, PooledNoise, has_fast_bfloat16, tuned
+from squall.runtime.outputs import as_logits
 from squall.runtime.recompute import recorded
 from squall.runtime.seeding import seeded
 
@@ -102,7 +103,12 @@ def plan_training(
     """
     device, large = images.device, images[:, 0].numel() >= LEAST_PIXELS
     wanted = Plan(bfloat16=precision == "auto" and large and has_fast_bfloat16(device), channels_last=large)
-    found = first_faithful(lambda plan: tuned(net, plan, images, PooledNoise()), wanted, images[:CHECK_IMAGES])
+
+    def build(plan: Plan) -> Model:
+        call = tuned(net, plan, images, PooledNoise())
+        return lambda points: as_logits(call(points), net, points)
+
+    found = first_faithful(build, wanted, images[:CHECK_IMAGES])
     plan = found[0] if found else Plan()
     if compile == "auto":
         compile = pixels >= COMPILE_PIXELS.get(device.type, torch.inf) and can_compile(device)

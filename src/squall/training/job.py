@@ -16,8 +16,10 @@ from squall.models import checkpoints, open_model
 from squall.models.attributes import as_classifier, check_class_order, native_size
 from squall.models.checkpoints import Architecture
 from squall.nets import registry
-from squall.nets.pretrained import Classifier, timm_classifier
+from squall.nets.heads import replace_head
+from squall.nets.pretrained import Classifier
 from squall.runtime import files
+from squall.runtime.outputs import as_logits
 from squall.training.datasets import TrainingData, open_training_data
 from squall.training.recipe import Recipe
 from squall.training.start import Start
@@ -46,19 +48,21 @@ def prepare(model: nn.Module | None, data: Any, recipe: Recipe) -> Job:
     if recipe.size:
         resize = replace(resize, size=(recipe.size,) * 2) if resize else Resize((recipe.size,) * 2)
     labelled = recipe.objective != "adapt"
-    new_head = given is None or (model is None and recipe.net.startswith(registry.TIMM) and recipe.head == "new")
+    new_head = given is None or (model is None and recipe.net.startswith(registry.LIBRARIES) and recipe.head == "new")
     known_classes = given.classes if given and not new_head else None
     dataset = open_training_data(data, resize, known_classes, labelled)
     example = next(dataset.read(torch.arange(1), 1))[0].cpu().float()
     channels, sides = example.shape[1], (example.shape[2], example.shape[3])
 
+    if new_head and dataset.class_count() < 2:
+        raise InputError("there is only one class; training needs two or more")
     start = None if given is None else Start.of(given.module)
     if given is None:
         net = registry.build(recipe.net, classes=dataset.class_count(), channels=channels, width=width)
     else:
         net = given.module
         if new_head:
-            net[1].reset_classifier(dataset.class_count())  # type: ignore[index]
+            replace_head(net[1], dataset.class_count())  # type: ignore[index]
     outputs = count_outputs(net, example)
     if labelled and known_classes:
         check_class_order(net, data, outputs)
@@ -99,13 +103,8 @@ def starting_point(model: nn.Module | None, recipe: Recipe) -> tuple[str | None,
         if recipe.barrage and barrages_in(model):
             raise InputError("the model has a barrage and the recipe adds another; pass the plain network")
         return None, recipe.width, as_classifier(copy.deepcopy(model).to("cpu", torch.float32))
-    if recipe.net.startswith(registry.TIMM):
-        name = recipe.net.removeprefix(registry.TIMM)
-        return (
-            recipe.net,
-            recipe.width,
-            timm_classifier(name, pretrained=recipe.pretrained, any_head=recipe.head == "new"),
-        )
+    if recipe.net.startswith(registry.LIBRARIES):
+        return recipe.net, recipe.width, registry.from_library(recipe.net, recipe.pretrained, recipe.head == "new")
     if ((folder := Path(recipe.net).expanduser()) / files.SETTINGS).is_file():
         earlier, run = checkpoints.read_architecture(folder), open_model(str(folder))
         return earlier.net, earlier.width, replace(run, module=checkpoints.undefended(run.module))
@@ -119,14 +118,9 @@ def count_outputs(net: nn.Module, example: Tensor) -> int:
     """Calls `net`, which also gives its lazy layers their sizes."""
     shape = tuple(example.shape[1:])
     try:
-        logits = net.eval()(torch.cat([example, example]))
+        logits = as_logits(net.eval()(pair := torch.cat([example, example])), net, pair)
     except (RuntimeError, AssertionError) as error:  # timm asserts its input size
         raise InputError(f"the model cannot take images of shape {shape}: {error}; resize them to fit") from error
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != 2:
-        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise InputError(f"the model gave {found} for 2 images; it must return logits of shape (N, classes)")
-    if logits.shape[1] < 2:
-        raise InputError("there is only one class; training needs two or more, and a logit for each")
     if logits.min() >= 0 and torch.allclose(logits.sum(1), logits.new_ones(2)):
         raise InputError("the model returns probabilities; remove its last softmax, since training needs logits")
     return logits.shape[1]

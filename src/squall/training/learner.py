@@ -14,6 +14,7 @@ from squall.models.checkpoints import split_barrage
 from squall.runtime.calling import Model
 from squall.runtime.fast import DenseNoise, Plan, tuned
 from squall.runtime.memory import MicroBatches
+from squall.runtime.outputs import as_logits
 from squall.runtime.planner import plan_training
 from squall.runtime.processes import ProcessGroup
 from squall.training.loader import Batch
@@ -54,7 +55,8 @@ class Learner:
         return self.run(self.net, self.final_barrage(images))
 
     def run(self, net: Model, images: Tensor) -> Tensor:
-        logits = tuned(net, replace(self.plan, compile=False), images, self.noise)(images)  # type: ignore[arg-type]
+        output = tuned(net, replace(self.plan, compile=False), images, self.noise)(images)  # type: ignore[arg-type]
+        logits = as_logits(output, self.net, images)
         return logits.to(torch.float32, copy=True)  # a CUDA graph writes over its last output
 
     @contextmanager

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,7 +15,9 @@ from squall.core.errors import InputError
 from squall.core.validation import at_least
 from squall.models.attributes import attach
 from squall.runtime.processes import process_group
+from squall.runtime.progress import is_watched
 from squall.runtime.seeding import seeded
+from squall.training.display import Progress, display
 from squall.training.folder import Folder, stored_plan
 from squall.training.job import prepare
 from squall.training.recipe import Recipe, read_recipe
@@ -24,14 +26,6 @@ from squall.training.trainer import Trainer, collapse
 # Among fewer held-out images than this, the best epoch is mostly the luckiest.
 ENOUGH_TO_CHOOSE = 100
 CURVES_SECONDS = 60
-
-
-class Progress(NamedTuple):
-    """`step` of the whole run's `steps` are done. `history` has a row of metrics for each finished epoch."""
-
-    step: int
-    steps: int
-    history: list[dict[str, Any]]
 
 
 class Diverged(InputError):
@@ -61,7 +55,8 @@ def train(
         out: The folder for the checkpoint, the metrics and the curves. The same call into it again resumes the run.
         limit: Train on this many images, and shrink the held-out split in proportion.
         device: By default a GPU if there is one. The result is on the device of `model`, or else on the CPU.
-        progress: Called after each step and each epoch, on the first process only.
+        progress: Called after each step and each epoch, on the first process only. By default a terminal or a
+            notebook shows a bar and a line an epoch.
     """
     recipe = read_recipe(recipe, **settings)
     at_least(0, seed=seed)
@@ -73,7 +68,8 @@ def train(
         path = None if out is None else Path(out).expanduser()
         trainer = Trainer(job, recipe, group, seed, limit, stored_plan(path, group.device) if path else None)
         folder = Folder(path, job, trainer, limit, stack) if path else None
-        run(trainer, folder, progress if progress and group.is_main else lambda _: None)
+        progress = progress or stack.enter_context(display(recipe.epochs, group.is_main and is_watched()))
+        run(trainer, folder, progress if group.is_main else lambda _: None)
         group.wait()
     job.model.load_state_dict(trainer.state.chosen)
     attach(job.model, job.notes["classes"], job.resize, trainer.data.trained_on)

@@ -96,7 +96,11 @@ class Recipe(BaseModel):
             raise InputError("select='attacked' needs validation_steps of 1 or more; set them, or select='clean'")
         if self.objective in ("adapt", "advrt") and not defended:
             raise InputError(f"objective={self.objective!r} trains through a defence; set barrage or noise")
-        if self.objective == "adapt" and self.net.startswith("timm:") and not (self.pretrained and self.head == "keep"):
+        if (
+            self.objective == "adapt"
+            and self.net.startswith(("timm:", "torchvision:"))
+            and not (self.pretrained and self.head == "keep")
+        ):
             raise InputError("objective='adapt' learns from the network as it comes; set pretrained=true, head='keep'")
         if self.objective == "l2l" and self.steps > 2:
             raise InputError(f"steps={self.steps} counts the calls of L2L's attacker; set steps to 1 or 2")

@@ -12,6 +12,7 @@ from squall.attacks.loop import Reading
 from squall.core.threats import Threat, cosines, lengths
 from squall.core.validation import at_least
 from squall.data import Batches
+from squall.models.attributes import opened
 from squall.runtime import files
 from squall.runtime.memory import batch_size
 from squall.runtime.seeding import derive, seeded
@@ -63,7 +64,7 @@ def gradient_statistics(
     at_least(2, steps=steps)
     attack, parts = PGD(steps, draws), []
     with seeded(seed, "data"):
-        batches = Batches(images, labels)
+        batches = Batches(opened(images, model), labels)
         for chunk in batches.chunks(batch_size(next(batches.chunks(1)).images)):
             with attack.task(model, chunk.images, chunk.labels, threat, None, derive(seed, chunk.number)) as task:
                 log = GradientLog()

@@ -1,10 +1,11 @@
 """Audits that differ in one setting."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
@@ -16,8 +17,13 @@ from squall.defenses.barrage import Barrage
 from squall.defenses.ensemble import Ensemble
 from squall.evaluation.audit import audit
 from squall.evaluation.result import Result
+from squall.reports.tables import arrow_table, sweep_rows
 from squall.runtime import files
 from squall.runtime.calling import in_front
+
+if TYPE_CHECKING:
+    import pyarrow
+    from matplotlib.figure import Figure
 
 SETTINGS = ("eps", "steps", "draws", "k", "members")
 
@@ -29,14 +35,56 @@ class Sweep:
     over: str
     results: dict[float, Result]
 
+    def _repr_html_(self) -> str:
+        from squall.reports.notebook import sweep_html  # Matplotlib is slow to import
+
+        return sweep_html(self.over, self.results)
+
+    def to_arrow(self) -> "pyarrow.Table":
+        """The rows of table.csv."""
+        return arrow_table(sweep_rows(self.over, self.results))
+
+    def figure(self) -> "Figure":
+        """The plot of plot.png."""
+        from squall.reports.sweeps import sweep_figure
+
+        return sweep_figure(self.over, self.results)
+
     def save(self, folder: str | Path) -> None:
-        """Write table.csv and plot.png."""
-        from squall.reports.sweeps import write_sweep  # Matplotlib is slow to import
+        """Write table.csv, plot.png, and each audit in a folder of its own."""
+        from squall.reports.sweeps import write_sweep
 
         folder = Path(folder).expanduser()
         parts = {f"{self.over} {value:g}": result.settings for value, result in self.results.items()}
         with reserved(folder, self.over, list(self.results), parts):
+            for value, result in self.results.items():
+                if result.folder != (place := audit_folder(folder, self.over, value)).absolute():
+                    result.save(place)
             write_sweep(self.over, self.results, folder)
+
+    @classmethod
+    def load(cls, folder: str | Path) -> Self:
+        """The sweep that `save` wrote, or that ran with this folder as `out`."""
+        folder = Path(folder).expanduser()
+        found = audits_of_sweep(folder)
+        if len({over for over, _ in found}) != 1 or not (folder / "table.csv").exists():
+            raise InputError(f"{folder} does not hold one finished sweep; run the same sweep again to finish it")
+        over = next(iter(found))[0]
+        results = {value: Result.load(place) for (_, value), place in sorted(found.items())}
+        # A folder's name holds a rounded radius.
+        return cls(over, {float(r.threat.eps) if over == "eps" else int(value): r for value, r in results.items()})
+
+
+def audit_folder(folder: Path, over: str, value: float) -> Path:
+    return folder / f"{over}-{value:.6g}"
+
+
+def audits_of_sweep(folder: Path) -> dict[tuple[str, float], Path]:
+    """The folders that `audit_folder` has named, by setting and value."""
+    matches = (
+        re.fullmatch(rf"({'|'.join(SETTINGS)})-(\d+(\.\d+)?(e[+-]\d+)?)", place.name) for place in folder.glob("*")
+    )
+    return {(match[1], float(match[2])): folder / match[0] for match in matches if match}
 
 
 def reserved(
@@ -86,7 +134,7 @@ def sweep(
             with varied(model, over, value) as defended:
                 results[value] = audit(
                     defended, images, labels, threat=threats[value], attack=replace(attack, **change) if attack else (),
-                    out=folder and folder / f"{over}-{value:.6g}", **options,
+                    out=folder and audit_folder(folder, over, value), **options,
                 )  # fmt: skip
         found = Sweep(over, results)
         if folder and writes:

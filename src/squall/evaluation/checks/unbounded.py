@@ -36,8 +36,8 @@ class Unbounded(Check[Resistance]):
             search.real.take(rows),
         )
         if isinstance(task.goal, Targeted):  # some classes are never the answer, so ask only for another one than now
-            now = real.answers(task.images, 1)[0].argmax(1)
-            task, real = (replace(each, goal=Goal(), labels=now) for each in (task, real))
+            now = real.goal.answer(real.answers(task.images, 1)[0])
+            task, real = (replace(each, goal=Goal(among=real.goal.among), labels=now) for each in (task, real))
         return Resistance((real.margins([Gust(STEPS).run(task)], DRAWS)[0] <= 0).float().mean(0))
 
     def conclude(self, evidence: Resistance, audit: Audit) -> Verdict:

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from squall import losses
@@ -53,7 +54,7 @@ def retries_and_vote(search: Search) -> None:
     if len(rows):
         real, candidates = search.real.take(rows), [search.best.points[rows], found]
         paired = real.paired(candidates, search.setup.budget.choice_draws)
-        shares = ((answers == answers.amax(2, keepdim=True)).float().mean(0) for answers in paired)
+        shares = (F.one_hot(real.goal.answer(answers), answers.shape[2]).float().mean(0) for answers in paired)
         chosen = select(candidates, torch.stack([real.margin(share) for share in shares]))
         search.for_vote = search.best.points.index_copy(0, rows, chosen)
 
