@@ -3,16 +3,19 @@
 import copy
 import os
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from toys import Wrapped, exact_accuracy, inside, linear, noisy
+from transforms.test_agreement import draw_both_sides_of_each_coin
 
 import squall
 from squall import Linf
 from squall.attacks import ATTACKS, PGD, Gust
 from squall.training.objectives import OBJECTIVES
+from squall.transforms import fused
 
 STANDIN = os.environ.get("TEST_DEVICE", "standin") == "standin"
 if STANDIN:
@@ -186,3 +189,43 @@ def test_a_step_seldom_waits_for_the_device(attack, random, count):
         before, calls[:] = count.reads.total(), []
         attack(100).run(task)
         assert count.reads.total() - before <= 0.25 * sum(calls), count.reads
+
+
+@pytest.fixture
+def launches(count, monkeypatch):
+    """Counts a forward and backward pass. No value is read back, so Triton's kernels need only be counted."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(fused, "serve", lambda values, example: True)
+
+    def launch(kernel, grid, *arguments, **_):
+        count.launches += 1
+        if "counts" in kernel.arg_names and "totals" in kernel.arg_names:  # these are divided by
+            arguments[kernel.arg_names.index("counts")].held.fill_(1)
+
+    monkeypatch.setattr(fused, "launch", launch)
+
+    def of(function, images):
+        points, before = images.to(DEVICE).requires_grad_(), (count.launches, count.reads.total())
+        with squall.seeded(0):
+            out = function(points)
+        torch.autograd.grad(out, points, torch.ones_like(out))
+        assert count.reads.total() == before[1]
+        return count.launches - before[0]
+
+    return of
+
+
+@counted
+def test_all_transforms_take_few_launches(launches):
+    images, found = torch.rand(3, 3, 224, 224), {}
+    for name in squall.transforms.names():
+        with squall.seeded(0):
+            params = draw_both_sides_of_each_coin(name, (224, 224))
+        found[name] = launches(partial(squall.transforms.get(name).apply, params=params), images)
+    assert sum(found.values()) < 4000, found
+
+
+@counted
+def test_the_barrages_launches_hardly_grow_with_the_batch(launches):
+    few, many = (launches(squall.Barrage(5), torch.rand(size, 3, 8, 8)) for size in (256, 1024))
+    assert many < 1.25 * few

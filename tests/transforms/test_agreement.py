@@ -66,7 +66,8 @@ def test_agrees_at_other_sizes(name, size):
 
 
 @pytest.mark.parametrize("name", WITH_KERNELS)
-def test_tensor_form_agrees(name, use_tensor_forms):
+def test_tensor_form_agrees(name, use_tensor_forms, monkeypatch):
+    monkeypatch.setattr("squall.transforms.denoise.patches.WINDOW_VALUES", 2**21)  # so that it takes several turns
     use_tensor_forms()
     size = (45, 71) if name == "zoom" else (150, 150)  # Drawn for a larger image, the lengths vary more.
     assert_agrees(name, photos(45, 71, 0.05), draw_both_sides_of_each_coin(name, size))

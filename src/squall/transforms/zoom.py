@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from squall.transforms import kernels
+from squall.transforms import fused, kernels
 from squall.transforms.ops import mirrored, mix_channels, sample, upload
 from squall.transforms.parameters import Pixels, random
 from squall.transforms.transform import Params, Transform
@@ -50,9 +50,17 @@ def _carve(images: Tensor, axis: int, counts: np.ndarray, heights: np.ndarray) -
     energy = _sobel(images.detach()).transpose(axis - 1, 2).contiguous()
     if kernels.serve(images):
         kept = torch.from_numpy(kernels.load("seams").surviving_columns(energy.numpy(), counts, heights))
+    elif fused.serve(images, _example):
+        kept = fused.load("seams").surviving_columns(
+            energy, *(upload(each, energy, torch.int32) for each in (counts, heights))
+        )
     else:
         kept = _surviving_columns(energy, counts, heights)
     return images.gather(axis, kept.transpose(axis - 1, 2).contiguous()[:, None].expand_as(images))
+
+
+def _example(images: Tensor) -> Tensor:
+    return seam_carve(images, torch.tensor([5, 2]), torch.tensor([0, 3]))
 
 
 def _sobel(images: Tensor) -> Tensor:

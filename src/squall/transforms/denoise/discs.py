@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from squall.transforms import kernels
+from squall.transforms import fused, kernels
 from squall.transforms.ops import per_plane, upload, with_gradient
 
 OUTSIDE = 1024  # The level of the padding, above every window.
@@ -48,6 +48,11 @@ def _window_mean(images: Tensor, discs: "_Discs", low: Tensor, width: np.ndarray
     return with_gradient(levels.div_(255), lambda grad: discs.spread(grad / count, low, width), images)
 
 
+def _example(images: Tensor) -> Tensor:
+    radius = torch.tensor([[1, 2, 3], [4, 2, 2]])
+    return median(images, radius) + bilateral(images, radius, 30 * radius, 20 * radius)
+
+
 class _Discs:
     """The levels of a batch as padded `(P, H, W)` planes, each with its own radius.
 
@@ -59,6 +64,7 @@ class _Discs:
         self.radius = per_plane(radius, images)
         self.margin = int(self.radius.max())
         self.levels = self.pad((images.detach() * 255).round_().to(torch.int16), OUTSIDE)
+        self.fused = not kernels.serve(images) and fused.serve(images, _example)
 
     def pad(self, images: Tensor, value: int) -> Tensor:
         return F.pad(images.flatten(0, 1), (self.margin,) * 4, value=value).contiguous()
@@ -71,6 +77,9 @@ class _Discs:
         """Each disc's median, padded, found bit by bit: the greatest level with at most half the disc below it."""
         if kernels.serve(self.levels):
             return self._planes(kernels.load("discs").medians(_flat(self.levels), *self._layout()))
+        if self.fused:
+            self._launch("medians", found := torch.zeros_like(self.levels))
+            return found
 
         def count_below(level: Tensor) -> Tensor:
             counts = [
@@ -91,6 +100,10 @@ class _Discs:
             sums = kernels.load("discs").window_sums(_flat(self.levels), _flat(low), width, *self._layout())
             count, total = (self.crop(self._planes(part)).to(self.dtype) for part in sums)
             return count, total
+        if self.fused:
+            count, total = low.new_zeros((2, *low.shape), dtype=self.dtype)
+            self._launch("window_sums", low, upload(width, low), count, total)
+            return self.crop(count), self.crop(total)
         count, total = low.new_zeros((2, *self.shape), dtype=self.dtype)
         for near, inside in self._rows(self.levels):
             rise = near - self.crop(low)[..., None]
@@ -105,6 +118,9 @@ class _Discs:
         if kernels.serve(low):
             arrays = _flat(padded), _flat(self.levels), _flat(low)
             return self.crop(self._planes(kernels.load("discs").spread(*arrays, width, *self._layout())))
+        if self.fused:
+            self._launch("spread", low, upload(width, low), padded, total := torch.zeros_like(padded))
+            return self.crop(total)
         total = torch.zeros_like(shares)
         for (floors, inside), (parts, _) in zip(self._rows(low), self._rows(padded), strict=True):
             total += (parts * (self._in_window(self.crop(self.levels)[..., None] - floors, width) & inside)).sum(-1)
@@ -120,6 +136,10 @@ class _Discs:
 
     def _in_window(self, rise: Tensor, width: np.ndarray) -> Tensor:
         return (rise >= 0) & (rise < upload(width, rise).view(*self.shape[:2], 1, 1, 1))
+
+    def _launch(self, kernel: str, *arguments: Tensor) -> None:
+        discs, radii = fused.load("discs"), upload(self.radius, self.levels, torch.int32)
+        discs.run(getattr(discs, kernel), self.margin, radii, self.levels, *arguments)
 
     def _layout(self) -> tuple[np.ndarray, int, int]:
         return self.radius, self.levels.shape[2], self.margin

@@ -3,6 +3,8 @@
 The gradient passes through the weights and the noise estimate as well as through the averaged pixels.
 """
 
+from functools import reduce
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from squall.transforms.ops import by_case, pad_mirrored, upload, with_gradient
 
 CUTOFF = 5.0  # Patches whose weight would be below exp(-CUTOFF) get none.
 LEAST_BANDWIDTH = 1e-4  # A noiseless image stays as it is, instead of being divided by zero.
+WINDOW_VALUES = 2**26  # The differences taken at once: enough to keep a GPU busy, in about a gigabyte all told.
 
 
 def nl_means(images: Tensor, strength: Tensor, per_channel: Tensor, patch: Tensor, distance: Tensor) -> Tensor:
@@ -36,26 +39,30 @@ def _nl_means(per_channel: bool, images: Tensor, strength: Tensor, patch: Tensor
 
 
 def _with_tensors(padded: Tensor, scale: Tensor, side: np.ndarray, reach: np.ndarray, margin: int) -> Tensor:
-    """One row of the search window at a time, recomputed for the backward pass rather than kept."""
+    """Some rows of the search window at a time, recomputed for the backward pass rather than kept."""
     far, half = int(reach.max()), int(side.max()) // 2
-    n, _, tall, wide = padded.shape
+    tall, wide = padded.shape[2:]
     moves, places = np.arange(-far, far + 1), np.arange(-half, half + 1)
     searched = upload(np.maximum(abs(moves[:, None]), abs(moves)) <= reach[:, None, None], padded)
-    box = (-side[:, None] < 2 * places) & (2 * places <= side[:, None])
-    taps = upload(box.repeat(len(moves), 0), padded)[:, None, None]
+    box = upload((-side[:, None] < 2 * places) & (2 * places <= side[:, None]), padded)
 
-    def one_row(padded: Tensor, scale: Tensor, row: int) -> Tensor:
-        own = padded[:, :, None, far : tall - far, far : wide - far]
-        others = padded[:, :, row : row + tall - 2 * far].unfold(3, wide - 2 * far, 1).transpose(2, 3)
-        squares = (own - others).square().sum(1).flatten(0, 1)[None]
-        sums = F.conv2d(F.conv2d(squares, taps, groups=len(taps)), taps.mT, groups=len(taps))
-        exponent = sums[0].unflatten(0, (n, -1)) * scale[:, None, None, None]
-        weights = (torch.exp(-exponent) * (exponent <= CUTOFF) * searched[:, row, :, None, None])[:, None]
-        return torch.cat([(weights * others[..., half:-half, half:-half]).sum(2), weights.sum(2)], 1)
+    def some_rows(padded: Tensor, scale: Tensor, rows: slice) -> Tensor:
+        own = padded[:, :, None, None, far : tall - far, far : wide - far]
+        band = padded[:, :, rows.start : rows.stop - 1 + tall - 2 * far]
+        others = band.unfold(2, tall - 2 * far, 1).unfold(3, wide - 2 * far, 1)
+        squares = (own - others).square().sum(1)
+        taps = box[:, None].expand(-1, squares.shape[1:3].numel(), -1).reshape(-1, 1, 1, len(places))
+        sums = F.conv2d(F.conv2d(squares.flatten(0, 2)[None], taps, groups=len(taps)), taps.mT, groups=len(taps))
+        exponent = sums[0].unflatten(0, squares.shape[:3]) * scale.view(-1, 1, 1, 1, 1)
+        weights = (torch.exp(-exponent) * (exponent <= CUTOFF) * searched[:, rows, :, None, None])[:, None]
+        return torch.cat([(weights * others[..., half:-half, half:-half]).sum((2, 3)), weights.sum((2, 3))], 1)
 
-    sums = checkpoint(one_row, padded, scale, 0, use_reentrant=False, preserve_rng_state=False)
-    for row in range(1, len(moves)):
-        sums = sums + checkpoint(one_row, padded, scale, row, use_reentrant=False, preserve_rng_state=False)
+    together = max(WINDOW_VALUES // (padded.numel() * len(moves)), 1)
+    groups = (slice(first, min(first + together, len(moves))) for first in range(0, len(moves), together))
+    parts = (
+        checkpoint(some_rows, padded, scale, rows, use_reentrant=False, preserve_rng_state=False) for rows in groups
+    )
+    sums = reduce(torch.add, parts)
     return sums[:, :-1] / sums[:, -1:]
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from squall.transforms import kernels
+from squall.transforms import fused, kernels
 from squall.transforms.ops import by_case, needs_gradient, upload, with_gradient
 
 ITERATIONS = 200
@@ -26,7 +26,17 @@ def chambolle(images: Tensor, weight: Tensor, per_channel: Tensor) -> Tensor:
 def _chambolle(per_channel: bool, images: Tensor, weight: Tensor) -> Tensor:
     volumes = images.flatten(0, 1)[:, None] if per_channel else images
     weights = weight.numpy().astype(float).repeat(len(volumes) // len(images))
-    return (_with_kernels if kernels.serve(images) else _with_tensors)(volumes, weights).reshape(images.shape)
+    form = _with_kernels if kernels.serve(images) else _fused if fused.serve(images, _example) else _with_tensors
+    return form(volumes, weights).reshape(images.shape)
+
+
+def _example(images: Tensor) -> Tensor:
+    return chambolle(images, torch.tensor([0.1, 0.2]), torch.tensor([True, False]))
+
+
+def _fused(volumes: Tensor, weights: np.ndarray) -> Tensor:
+    settings = upload(weights, volumes), ITERATIONS, SEGMENT, TOLERANCE, needs_gradient(volumes)
+    return with_gradient(*fused.load("variation").denoise(volumes.detach().contiguous(), *settings), volumes)
 
 
 def _with_tensors(volumes: Tensor, weights: np.ndarray) -> Tensor:
