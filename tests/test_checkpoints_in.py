@@ -194,9 +194,9 @@ def test_alphabetical_needs_a_class_for_every_output(squall_command):
 
     Path("names.txt").write_text("a2\nb\nother\na10\n")
     command = "audit net.pt2 data --classes names.txt --restrict --limit 1 --mean 0.5 --std 0.25 --eps 0.1 --out run"
-    status, _, err = squall_command(*command.split(), "--effort", "quick")
+    status, out, _ = squall_command(*command.split(), "--effort", "quick")
     assert (status, squall.Result.load("run").settings["restrict"]) == (0, [0, 1, 3])
-    assert "cropped to 8 x 8, and normalised with mean 0.5 and std 0.25" in err
+    assert "cropped to 8 x 8, and normalised with mean 0.5 and std 0.25" in out
 
 
 def test_a_file_exported_for_one_batch_size_takes_any():

@@ -1,10 +1,9 @@
 """What the commands print. Progress goes to standard error, so that standard output can be piped."""
 
 import os
-import sys
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from rich.console import Console
 from rich.table import Table
@@ -22,13 +21,13 @@ def console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def print_preparation(classifier: "Classifier") -> None:
+def print_preparation(classifier: "Classifier", file: TextIO | None = None) -> None:
     from squall.models.attributes import normalization
     from squall.reports.summary import preparation
 
     resize = asdict(classifier.resize) if classifier.resize else None
     if os.environ.get("RANK", "0") == "0":
-        print(preparation(resize, normalization(classifier.module)), file=sys.stderr)
+        print(preparation(resize, normalization(classifier.module)), file=file, flush=True)
 
 
 def print_result(result: "Result") -> None:

@@ -24,7 +24,8 @@ def audit_arguments(context: typer.Context, device: "torch.device") -> dict[str,
     attacks = [o.attack_of(text, second) for text in given["attack"] or ()]
     classifier = o.classifier_of(given["model"], given, device)
     images = o.images_of(given, classifier)
-    display.print_preparation(classifier)
+    if not given.get("as_json"):
+        display.print_preparation(classifier)
     # Of the whole set, since a sample may miss a class.
     present = {*images.labels.tolist(), *([] if images.targets is None else images.targets.tolist())}
     return {

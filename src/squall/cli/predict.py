@@ -1,6 +1,7 @@
 """`squall predict`."""
 
 import secrets
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -36,12 +37,12 @@ def predict(
     o.refuse_alphabetical(classes)
     paths = [path for given in images for path in files_in(given)]
     classifier = o.classifier_of(model, context.params, pick_device(device))
-    display.print_preparation(classifier)
     names = dict(enumerate(classifier.classes or ())) | {-1: "no answer"}
     for path in paths:
         image = read_image(path, classifier.resize)
         number, share = vote(classifier.module, image, draws, secrets.randbits(62) if seed is None else seed)
         print(f"{path}\t{names.get(number, number)}\t{share:.0%}")
+    display.print_preparation(classifier, sys.stderr)
 
 
 def files_in(path: Path) -> list[Path]:
