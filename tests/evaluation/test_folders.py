@@ -147,7 +147,7 @@ def test_sweeps_vary_one_setting_and_restore_the_model(tmp_path, digit_net, some
     assert steps[1].robust.value > steps[60].robust.value == middle
 
     defended = squall.Ensemble(torch.nn.Sequential(squall.Barrage(3), digit_net), 1).eval()
-    options = {"threat": Linf(0), "effort": "quick", "attack": squall.attacks.FGSM(), "check": False}
+    options = {"threat": Linf(0), "effort": "quick", "attack": squall.attacks.FGSM(), "check": False, "repair": False}
     depths = squall.sweep(defended, *some_digits, over="k", values=[0, 6], **options).results
     widths = squall.sweep(defended, *some_digits, over="members", values=[1, 5], **options).results
     assert depths[0].clean.value > depths[6].clean.value + 0.1
@@ -172,7 +172,12 @@ def test_gradient_statistics_match_a_known_mix_of_signal_and_noise(tmp_path):
 
 def test_a_comparison_pairs_images_and_refuses_others(tmp_path):
     model, images, labels = linear(count=100)
-    results = {f"<b>{eps}": squall.audit(model, images, labels, threat=Linf(eps)) for eps in (0.02, 0.01)}
+    results = {
+        f"<b>{eps}": squall.audit(
+            model, images, labels, threat=Linf(0.02), attack=squall.attacks.PGD(1, step_size=2 * eps)
+        )
+        for eps in (0.02, 0.01)
+    }
     comparison = squall.compare(results)
     (gap,) = comparison.differences
     assert (gap.first, gap.second, gap.clean.value) == ("<b>0.01", "<b>0.02", 0)

@@ -53,7 +53,7 @@ def test_each_line_gives_the_figures_of_the_audits_that_it_names(name, table, pa
         assert not audit.settings["attacks"] and audit.settings["repair"]
         assert paper.settings["data"] == audit.settings["data"]
         assert paper.threat.eps == audit.threat.eps == pytest.approx(int(line["radius"]) / 255)
-        assert (paper.settings["model"] != audit.settings["model"]) == row.needs_surrogates
+        assert (paper.settings["parts"]["model"] != audit.settings["parts"]["model"]) == row.needs_surrogates
         assert audit.random == (bool(row.setup.k) or row.setup.model.recipe.noise != "none")
         assert (audit.success is not None) == bool(line.get("audit_success")) == row.setup.targeted
         assert (line["images"], line["run"], line["epochs"]) == (str(row.setup.images), "smoke", "1")

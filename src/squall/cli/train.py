@@ -42,10 +42,7 @@ def train(
         return
     if weights and not net:
         raise InputError("--weights needs the network that they are for; name it with --net")
-    # A run can build a library's network again. It never names the user's code.
-    is_own = bool(weights) or (
-        net is not None and ":" in net and not net.startswith(("timm:", "torchvision:")) and not Path(net).is_dir()
-    )
+    is_own = bool(weights) or (net is not None and not run_can_build(net))
     given = {"epochs": epochs, "net": None if is_own else net}
     chosen = read_recipe(
         recipe, **parse_overrides(assignments or ()) | {k: v for k, v in given.items() if v is not None}
@@ -67,6 +64,13 @@ def train(
         loop.train(model, data, chosen, out=out, seed=seed, limit=limit, device=device, progress=report)
     if kept := [row["epoch"] for row in history if row["chosen"]]:
         console.print(f"Kept epoch {kept[-1]} in {out}. Curves: {out / 'curves.html'}", soft_wrap=True)
+
+
+def run_can_build(net: str) -> bool:
+    """A run can name a built-in network or a library's. It never names the user's code."""
+    if net.startswith(("timm:", "torchvision:")) or Path(net).is_dir():
+        return True
+    return ":" not in net and not net.endswith((".py", ".pt2"))
 
 
 def own_network(spec: str, weights: str | None, seed: int) -> "nn.Module":

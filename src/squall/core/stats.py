@@ -33,7 +33,7 @@ class Estimate:
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
-def shared_variance(replicates: Floats, batch: int) -> float:
+def shared_variance(replicates: Array, batch: int) -> float:
     """The part of the variance of a column's mean that comes from images of one batch moving together.
 
     Args:
@@ -42,7 +42,9 @@ def shared_variance(replicates: Floats, batch: int) -> float:
     """
     if replicates.shape[1] < 2:
         return 0.0
-    blocks = (replicates[a:b] for a, b in pairwise([*range(0, len(replicates), batch), len(replicates)]))
+    blocks = (
+        replicates[a:b].astype(np.float64) for a, b in pairwise([*range(0, len(replicates), batch), len(replicates)])
+    )
     covariance = sum(block.sum(0).var(ddof=1) - block.var(1, ddof=1).sum() for block in blocks)
     return max(float(covariance), 0.0) / len(replicates) ** 2
 
@@ -84,8 +86,7 @@ def proportion(values: Floats, shared: float = 0.0, draws: int = 1) -> Estimate:
 
 def rate(hits: Array, batch: int) -> Estimate:
     """The chance of a hit in one call, from booleans `(images, draws)`. Each `batch` of rows shared its calls."""
-    outcomes, draws = hits.astype(np.float64), hits.shape[1]
-    return proportion(outcomes.mean(1), shared_variance(outcomes, batch) / draws, draws)
+    return proportion(hits.mean(1), shared_variance(hits, batch) / hits.shape[1], hits.shape[1])
 
 
 def over_draws(statistic: Callable[[Array, slice], Floats], outcomes: Array, batch: int) -> Estimate:
@@ -96,10 +97,11 @@ def over_draws(statistic: Callable[[Array, slice], Floats], outcomes: Array, bat
     count, draws = outcomes.shape
     columns, shared = np.random.default_rng(0).integers(draws, size=(RESAMPLES if draws > 1 else 1, draws)), 0.0
     size = batch * max(1, BLOCK_IMAGES // batch)
-    for rows in (slice(start, start + size) for start in range(0, count, size)):
+    blocks = [slice(start, start + size) for start in range(0, count, size)]
+    for rows in blocks:
         replicates = np.stack([statistic(outcomes[rows][:, chosen], rows) for chosen in columns], 1)
         shared += shared_variance(replicates, batch) * (len(replicates) / count) ** 2
-    return proportion(statistic(outcomes, slice(None)), shared, draws)
+    return proportion(np.concatenate([statistic(outcomes[rows], rows) for rows in blocks]), shared, draws)
 
 
 def retry_rate(hits: Array, retries: int, batch: int) -> Estimate:
@@ -115,7 +117,7 @@ def retry_rate(hits: Array, retries: int, batch: int) -> Estimate:
     wrong = batches * hits.shape[1] - right
     lowest = special.betaincinv(right, wrong + 1, TAIL)[right > 0] ** retries
     highest = np.where(wrong > 0, special.betaincinv(right + 1, wrong, 1 - TAIL), 1)[right > 0] ** retries
-    together = correlation(hits.astype(np.float64), batch) ** 0.5
+    together = correlation(hits, batch) ** 0.5
     low, high = (found.value + together * (bound.sum() / len(hits) - found.value) for bound in (lowest, highest))
     return Estimate(found.value, min(found.low, float(low)), max(found.high, float(high)))
 
@@ -125,9 +127,10 @@ def unanimous(hit: bool, calls: int, retries: int = 1) -> Estimate:
     return Estimate(1.0, (1 - unseen(calls)) ** retries, 1.0) if hit else Estimate(0.0, 0.0, unseen(calls) ** retries)
 
 
-def correlation(outcomes: Floats, batch: int) -> float:
-    """The mean correlation over draws between two images of a batch. A lone pair that agrees by chance counts half."""
-    deviations = outcomes.std(1, ddof=min(1, outcomes.shape[1] - 1))
+def correlation(outcomes: Array, batch: int) -> float:
+    """The mean correlation between the hits of two images of a batch. A lone pair that agrees by chance counts half."""
+    shares, draws = outcomes.mean(1), outcomes.shape[1]
+    deviations = (shares * (1 - shares) * draws / max(draws - 1, 1)) ** 0.5
     most = sum(
         block.sum() ** 2 - (block**2).sum() for block in np.split(deviations, range(batch, len(outcomes), batch))
     )
@@ -153,7 +156,7 @@ def plurality(predictions: Array, labels: Array) -> Floats:
 
 def difference(first: Array, first_batch: int, second: Array, second_batch: int) -> Estimate:
     """The first rate less the second, from hits `(images, draws)` on the same images, which pairing cancels out."""
-    sides = [(first.astype(np.float64), first_batch), (second.astype(np.float64), second_batch)]
+    sides = [(first, first_batch), (second, second_batch)]
     gaps = sides[0][0].mean(1) - sides[1][0].mean(1)
     shared = sum(shared_variance(hits, batch) / hits.shape[1] for hits, batch in sides)
     variance, width = mean_variance(gaps, shared, max(first.shape[1], second.shape[1]))

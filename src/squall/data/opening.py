@@ -86,14 +86,14 @@ def _read_file(path: Path, split: str, classes: Sequence[str] | None) -> Listing
 def _read_folder(folder: Path, split: str, classes: Sequence[str] | None) -> Listing:
     from squall.data.parquet import read_parquet
 
-    if download := find_download(folder):
-        return read_download(*download, split)
     files = sorted(file for file in folder.iterdir() if not is_system_file(file.name))
     sheets = [file for file in files if file.suffix.lower() in (".csv", ".tsv")]
     if parts := [file.name for file in sheets if is_plain_split(file.stem)]:
         return _read_file(folder / choose_split(parts, split, folder), split, classes)
     if whole := [file for file in sheets if file.stem.lower() == "labels"]:
         return _read_file(whole[0], split, classes)
+    if not any(is_plain_split(file.name) for file in files) and (download := find_download(folder)):
+        return read_download(*download, split)
     return read_parquet(folder, split) if parquet_files(folder) else read_folders(folder, split, classes)
 
 

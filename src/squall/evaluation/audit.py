@@ -28,7 +28,7 @@ from squall.evaluation.diagnosis import PROBE_BATCH, in_train_mode
 from squall.evaluation.efforts import EFFORTS
 from squall.evaluation.folder import UNFINISHED, finished, open_folder, stored_diagnosis
 from squall.evaluation.passes import Passes
-from squall.evaluation.preparation import Preparation, probe_task, split
+from squall.evaluation.preparation import Preparation, probe_task
 from squall.evaluation.records import Records
 from squall.evaluation.result import Result
 from squall.evaluation.scoring import allowed_classes
@@ -157,8 +157,8 @@ def audit(
 
         setup = preparation.setup(diagnosis, source)
         if group.is_main:
-            left = max(1 - len(records.numbers()) * size / data.count, 0) / group.size
-            sizing.announce_duration(setup, split(probe, min(size, fitting))[0], int(left * passes))
+            left = max(data.count - len(records.numbers()) * size, 0)
+            sizing.announce_duration(setup, probe, min(size, fitting, data.count), left / group.size)
         checks = [each for each in CHECKS.values() if each.applies(setup)]
         auditor = Auditor(setup, threat, goal, attacks, checks if check else [], candidates)
         job = Passes(auditor, batches, records, memory.MicroBatches(batch_size or min(size, fitting)), group)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from squall import losses
@@ -26,6 +27,8 @@ LEAST_BATCH = 2
 LONG = 300
 # An audit's time, as a multiple of its main attack's budget: with a sound gradient, and with any other.
 WORK = {True: 1.5, False: 4}
+# About all that the attacks on a model that is not random take, under the largest budget.
+MOST_FIXED_PASSES = 700
 
 
 def fit_in_memory(model: UserModel, images: Tensor, repair: bool, stack: ExitStack) -> int:
@@ -53,14 +56,23 @@ def batch_size(images: Tensor, fitting: int, count: int, processes: int, folder:
     return max(min(memory.batch_size(images), fitting, share), LEAST_BATCH)
 
 
-def announce_duration(setup: Setup, task: Task, passes: int) -> None:
-    """From one timed pass on `task`. It changes no result."""
+def announce_duration(setup: Setup, probe: Task, size: int, images: float) -> None:
+    """From a timed pass on a batch of this `size`, for this many `images` that are left. It changes no result."""
     if not setup.substitutes:
         return
-    began = time.perf_counter()
-    with seeded(0):
-        attempt(lambda: Backprop(setup.substitutes[0].call, losses.margin)(task.images, task.labels).gradient.cpu())
-    seconds = (time.perf_counter() - began) / len(task.images) * passes * WORK[setup.diagnosis.own_is_sound]
+    source, rows = Backprop(setup.substitutes[0].call, losses.margin), torch.arange(size) % len(probe.images)
+    steps = setup.budget.steps if setup.model.random else min(setup.budget.steps, MOST_FIXED_PASSES)
+    passes = images * steps * WORK[setup.diagnosis.own_is_sound]
+
+    def estimate(part: slice) -> float:
+        began = time.perf_counter()
+        with seeded(0):
+            attempt(lambda: source(probe.images[rows[part]], probe.labels[rows[part]]).gradient.cpu())
+        return (time.perf_counter() - began) / len(rows[part]) * passes
+
+    micro_batches = memory.MicroBatches(size)
+    if (seconds := micro_batches.next(estimate, 0, size)[0]) > LONG:  # a first pass may include compiling
+        seconds = micro_batches.next(estimate, 0, size)[0]
     if seconds > LONG:
         words = f"{seconds / 3600:.1f} hours" if seconds > 2 * 3600 else f"{seconds / 60:.0f} minutes"
         logging.getLogger("squall").warning("This audit will take roughly %s.", words)

@@ -112,9 +112,9 @@ def _check_size(classifier: Classifier, spec: str) -> None:
 def _from_run(folder: Path, net: str | None) -> Classifier:
     if (folder / "preprocessor_config.json").exists():
         raise InputError(f"{folder} holds a transformers model; give it as hf:{folder}")
-    if net is not None and read_architecture(folder).net is not None:
-        raise InputError(f"{folder} builds its own network; leave out --net")
-    return as_classifier(load(folder, None if net is None else _untrained(net)))
+    if (own := read_architecture(folder).net) is not None and net not in (None, own):
+        raise InputError(f"{folder} builds its own network, {own}; leave out --net")
+    return as_classifier(load(folder, None if own or net is None else _untrained(net)))
 
 
 def _untrained(spec: str) -> nn.Module:
