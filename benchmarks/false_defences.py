@@ -21,8 +21,7 @@ from zoo.parts import Step
 
 import squall
 from squall.models import open_model
-from squall.runtime.calling import UserModel
-from squall.runtime.randomness import randomness
+from squall.runtime.calling import UserModel, user_model
 from squall.runtime.seeding import seeded
 
 
@@ -48,7 +47,8 @@ def accuracy(attack: Callable[[], torch.Tensor], model: torch.nn.Module, name: s
 
 def other_attacks(name: str) -> dict:
     model, expert = zoo[name](open_model(given.net).module)
-    random = randomness(model, images[:2]) != "none"
+    with user_model(model, images[:2]) as user:
+        random = user.randomness != "none"
     tailored = squall.attacks.APGD(100, 4 if random else 1, loss=squall.losses.margin, stop=False)
     attacks = {"tailored": partial(tailored, Step(expert), images, labels, squall.Linf(eps))}
     if given.peers:
