@@ -54,7 +54,7 @@ def problems() -> dict[str, tuple[nn.Module, torch.Tensor, torch.Tensor, float]]
         net = nn.Sequential(*layers, nn.Linear(1568, 100), nn.ReLU(), nn.Linear(100, 10))
     recipe = {"objective": "fast", "eps": 0.25, "optimizer": "adamw", "lr": 2e-3, "schedule": "triangle", "epochs": 100}
     net = squall.train(net, enlarged_digits("train"), recipe, batch_size=64, shift=0.07, flip=False, validation=0)
-    return found | {"one-step": (net, *enlarged_digits("test"), 0.3)}
+    return found | {"one-step": (net, *enlarged_digits("test"), 0.2)}
 
 
 def measure(change: str) -> dict:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from squall.attacks.repairs.base import Repair
 from squall.attacks.repairs.first_layer import first_layer_inputs, with_front_skipped
+from squall.attacks.repairs.fits import RIDGE, scaled
 from squall.core.threats import lengths, per_image
 from squall.runtime.calling import Model
 from squall.runtime.seeding import rewinding
@@ -46,9 +47,13 @@ def as_symmetric(model: Model) -> Model:
         def front(layer: int, points: Tensor) -> Tensor:
             return first_layer_inputs(model, points, layer + 1)[layer]
 
-        return with_front_skipped(
-            model, images, lambda _: SymmetricBackward.apply(images, partial(front, next(layers)))
-        )
+        def link(value: Tensor) -> Tensor:
+            step = partial(front, next(layers))
+            error, multiple = scaled(value.detach().float(), images.float())
+            # A mere normalisation needs no measuring.
+            return multiple if error < RIDGE else SymmetricBackward.apply(images, step)
+
+        return with_front_skipped(model, images, link)
 
     return call
 

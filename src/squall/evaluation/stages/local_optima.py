@@ -48,6 +48,9 @@ def local_optima(search: Search, everything: bool = False) -> None:
         return task.ascend(source, Momentum(DECAY), FIRST_STEPS, search.best.points[task.rows], keep_best=False)
 
     search.late_gain = run("Momentum on smoothed ReLUs", f"{FIRST_STEPS + FINAL_STEPS} steps", go_on, "first")
+    # Where the batch decides the answer, each restart would take all of it, for a figure that is never trusted.
+    if setup.diagnosis.batch_dependent and not everything:
+        return
     plain = setup.diagnosis.own_is_sound
     if not setup.budget.escalates or (plain and search.late_gain.mean() <= SUSPICIOUS_GAIN and not everything):
         return
