@@ -37,8 +37,8 @@ PLAIN_PGD, PLAIN_DRAWS = PGD(steps=10), 8
 # The margin that an image must have, as a share of the logits' deviation: so that another shape of batch, or rounding
 # to 8 bits for a PNG file, does not make it right again.
 LEAST_MARGIN, LEAST_PNG_MARGIN = 1e-4, 0.25
-# Where the defence's own gradient is true, the baseline gets this many steps for each image that is left. More change
-# its accuracy by under half a point.
+# Where the defence's own gradient is true, the baseline gets this many steps for each image that is left. It is also
+# offered the defence's adversarial images, which have had a full attack.
 BASELINE_STEPS = 40
 # To an attacker who wants a wrong class accepted, that is worth this many abstentions.
 WRONG_OVER_REJECTED = 4
