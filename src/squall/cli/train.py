@@ -68,7 +68,9 @@ def train(
 
 def run_can_build(net: str) -> bool:
     """A run can name a built-in network or a library's. It never names the user's code."""
-    if net.startswith(("timm:", "torchvision:")) or Path(net).is_dir():
+    from squall.nets.registry import LIBRARIES
+
+    if net.startswith(LIBRARIES) or Path(net).is_dir():
         return True
     return ":" not in net and not net.endswith((".py", ".pt2"))
 

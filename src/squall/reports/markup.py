@@ -5,7 +5,6 @@ import unicodedata
 
 from squall.reports.tables import Cell, PaperTable
 
-DOUBTED = "Not trusted: the true figure may be far lower."
 LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
@@ -41,7 +40,10 @@ def markdown(table: PaperTable) -> str:
         rows.append([f"**{markdown_text(title)}**", *[""] * len(table.columns)])
         rows += [[markdown_text(model), *map(cell, cells)] for model, cells in block.items()]
     return (
-        "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{table.note}" + f" † {DOUBTED}" * table.doubted + "\n"
+        "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        + f"\n{table.note}"
+        + f" † {table.doubt}" * bool(table.doubt)
+        + "\n"
     )
 
 
@@ -83,5 +85,5 @@ def latex(table: PaperTable) -> str:
         lines += [r"\midrule", across(rf"\emph{latex_text(title)}")]
         lines += [" & ".join([latex_text(model), *map(cell, cells)]) + r" \\" for model, cells in block.items()]
     lines += [r"\bottomrule", across(rf"\footnotesize {latex_text(table.note)}")]
-    lines += [across(rf"\footnotesize $^\dagger${DOUBTED}")] * table.doubted
+    lines += [across(rf"\footnotesize $^\dagger${table.doubt}")] * bool(table.doubt)
     return "\n".join([*lines, r"\end{tabular}", ""])

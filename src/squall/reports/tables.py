@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 # The retries that tables quote. Every effort scores adversarial images on more draws than this.
 RETRIES = 10
+DOUBTED = "Not trusted: the true figure may be far lower."
 
 
 def table_row(result: Figures) -> dict[str, Any]:
@@ -84,8 +85,10 @@ class PaperTable:
     note: str
 
     @property
-    def doubted(self) -> bool:
-        return any(cell and cell.doubted for block in self.blocks.values() for row in block.values() for cell in row)
+    def doubt(self) -> str:
+        """What a dagger means; nothing if no cell has one."""
+        cells = (cell for block in self.blocks.values() for row in block.values() for cell in row)
+        return DOUBTED if any(cell and cell.doubted for cell in cells) else ""
 
 
 def paper_table(compared: Compared) -> PaperTable:
