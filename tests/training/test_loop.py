@@ -206,6 +206,7 @@ class Delicate(nn.Module):
 )
 def test_the_plan_uses_only_what_the_hardware_has_and_the_model_survives(make, hardware, expected, monkeypatch):
     monkeypatch.setattr("squall.runtime.planner.has_fast_bfloat16", lambda device: hardware)
+    monkeypatch.setattr("squall.runtime.winograd.available", lambda: False)
     assert choose_plan(make(), read_recipe(), torch.rand(32, 3, 32, 32), pixels=10**12, known=True) == expected
 
 

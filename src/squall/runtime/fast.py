@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from squall.runtime import winograd
 from squall.runtime.calling import Model
 from squall.runtime.state import own_generators
 
@@ -25,6 +26,7 @@ class Plan:
     channels_last: bool = False
     fold: bool = False
     compile: bool = False
+    winograd: bool = False
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -170,7 +172,8 @@ def tuned(model: nn.Module, plan: Plan, example: Tensor, noise: TorchFunctionMod
         if plan.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)
         precision = torch.autocast(images.device.type, torch.bfloat16) if plan.bfloat16 else nullcontext()
-        with precision, nullcontext() if noise is None or plan.compile else noise:
+        convolutions = winograd.Winograd() if plan.winograd and winograd.available() else nullcontext()
+        with precision, convolutions, nullcontext() if noise is None or plan.compile else noise:
             return runnable(images)
 
     return call

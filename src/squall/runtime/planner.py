@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from squall.core.errors import InputError
 from squall.core.threats import cosines
 from squall.losses import soft_margin
+from squall.runtime import winograd
 from squall.runtime.calling import Model, UserModel, attempt
 from squall.runtime.fast import Plan, PooledNoise, has_fast_bfloat16, tuned
 from squall.runtime.outputs import as_logits
@@ -36,6 +37,8 @@ LEAST_PASSES = 100 * CHECK_IMAGES
 LEAST_WORK = 500_000
 # Below this many pixels in a training batch, casts and changes of layout cost more than they save.
 LEAST_PIXELS = 16_384
+# Loading Winograd's kernels takes a second, which they win back over this many multiply-adds.
+WINOGRAD_WORK = 3e11
 # Compiling takes about a minute. It is repaid above these multiply-adds of an attack, and pixels of a training run. On
 # a CPU it never is: the convolutions take nearly all the time, and it leaves them as they are.
 COMPILE_WORK, COMPILE_PIXELS = {"cuda": 1e16}, {"cuda": 2e9}
@@ -67,23 +70,24 @@ def plan_attack(
 
     Args:
         exact: Keep the model's precision and its own draws.
-        repair: What the attack will put around the copy. A compiled copy could not be repaired.
+        repair: What the attack will put around the copy. Compiled code and custom kernels would hide from it.
     """
     # A copy would not follow a model that reseeds or changes itself.
     if passes < LEAST_PASSES or model.dtype != torch.float32 or model.randomness == "frozen" or model.initial_state:
         return FastCopy()
     images = images[:CHECK_IMAGES]
-    with seeded(0), torch.no_grad(), OpCounter() as counter:
-        model(images)
+    counter = OpCounter.of(model, images)
     if (work := counter.work / len(images)) < LEAST_WORK:
         return FastCopy()
     pooled = counter.poolable and model.device.type == "cpu" and not exact
+    channels_last = counter.convolves and (pooled or not counter.poolable)
     wanted = Plan(
         bfloat16=has_fast_bfloat16(model.device) and not exact,
-        channels_last=counter.convolves and (pooled or not counter.poolable),
+        channels_last=channels_last,
         fold=counter.convolves,
         # Compiled code draws other noise than eager code, so only a model without any can be checked.
         compile=not (model.random or repair) and work * passes > COMPILE_WORK.get(model.device.type, torch.inf),
+        winograd=channels_last and not repair and counter.repays_winograd(passes / len(images)),
     )
 
     def build(plan: Plan) -> Model:
@@ -102,13 +106,18 @@ def plan_training(
     A `precision` or `compile` other than "auto" is the user's choice, and is kept.
     """
     device, large = images.device, images[:, 0].numel() >= LEAST_PIXELS
-    wanted = Plan(bfloat16=precision == "auto" and large and has_fast_bfloat16(device), channels_last=large)
+    few = images[:CHECK_IMAGES]
+    wanted = Plan(
+        bfloat16=precision == "auto" and large and has_fast_bfloat16(device),
+        channels_last=large,
+        winograd=large and compile is not True and OpCounter.of(net, few).repays_winograd(pixels / few[:, 0].numel()),
+    )
 
     def build(plan: Plan) -> Model:
         call = tuned(net, plan, images, PooledNoise())
         return lambda points: as_logits(call(points), net, points)
 
-    found = first_faithful(build, wanted, images[:CHECK_IMAGES])
+    found = first_faithful(build, wanted, few)
     plan = found[0] if found else Plan()
     if compile == "auto":
         compile = pixels >= COMPILE_PIXELS.get(device.type, torch.inf) and can_compile(device)
@@ -133,7 +142,8 @@ def first_faithful(build: Callable[[Plan], Model], wanted: Plan, images: Tensor)
     if isinstance(truth := attempt(partial(run, Plan())), Exception):
         return None
     eager = replace(wanted, compile=False)
-    lesser = [replace(eager, fold=False), replace(eager, channels_last=False), replace(eager, bfloat16=False)]
+    direct = replace(eager, winograd=False)
+    lesser = [replace(eager, fold=False), direct, replace(direct, channels_last=False), replace(eager, bfloat16=False)]
     for plan in dict.fromkeys([wanted, eager, *lesser, Plan(fold=wanted.fold), Plan()]):
         # A `view` of channels-last memory may fail, or an operator may lack bfloat16.
         if isinstance(found := attempt(partial(run, plan)), Exception):
@@ -159,12 +169,22 @@ class OpCounter(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.work, self.convolves, self.poolable = 0, False, False
+        self.work, self.winograd_work, self.convolves, self.poolable = 0, 0, False, False
+
+    @classmethod
+    def of(cls, model: Model, images: Tensor) -> "OpCounter":
+        with seeded(0), torch.no_grad(), cls() as counter:
+            attempt(partial(model, images))
+        return counter
+
+    def repays_winograd(self, calls: float) -> bool:
+        return self.winograd_work * calls > WINOGRAD_WORK and winograd.available()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
         if func in (F.conv2d, F.linear) and len(args) > 1:
-            self.work += out.numel() * args[1][0].numel()
+            self.work += (work := out.numel() * args[1][0].numel())
+            self.winograd_work += work * (func is F.conv2d and winograd.suits(*args, **(kwargs or {})))
         self.convolves |= func is F.conv2d
         self.poolable |= PooledNoise.serves(func, args, kwargs or {})
         return out

@@ -7,11 +7,9 @@ Most kernels treat a padded plane as one long row, so that a neighbour is a fixe
 run from zero over slices, which is the form that the compiler turns into vector instructions.
 """
 
-from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Any
 
 from torch import Tensor
 
@@ -27,19 +25,3 @@ def serve(values: Tensor) -> bool:
 def load(name: str) -> ModuleType:
     """A module of kernels. Importing Numba is slow, so it waits until a kernel is needed."""
     return import_module(f"{__name__}.{name}")
-
-
-def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Compile `function`. Sums may be reordered, and nothing checks an index or a divisor."""
-    import numba
-
-    options |= {"nogil": True, "fastmath": {"reassoc", "contract", "nsz", "arcp", "nnan"}, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # There is no writable folder for the cache.
-        return numba.njit(**options)(function)
-
-
-def helper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a step that only kernels call. It may not allocate, and so need not count references to its slices."""
-    return kernel(function, _nrt=False, no_cpython_wrapper=True)

@@ -5,7 +5,8 @@
 
 import numpy as np
 
-from squall.transforms.kernels import NUDGE, helper, kernel
+from squall.runtime.jit import helper, kernel
+from squall.transforms.kernels import NUDGE
 
 
 @kernel

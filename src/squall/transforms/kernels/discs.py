@@ -7,7 +7,7 @@ Planes are flat `(P, L)` arrays, `stride` values to a row, with `margin` pixels 
 import numpy as np
 from numpy import int16, uint16
 
-from squall.transforms.kernels import helper, kernel
+from squall.runtime.jit import helper, kernel
 from squall.transforms.kernels.memory import LANES, scratch
 
 BLOCK = 2048  # Pixels at a time, so that their running sums stay in the first-level cache.

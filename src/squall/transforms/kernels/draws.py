@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import int32, uint32
 
-from squall.transforms.kernels import kernel
+from squall.runtime.jit import kernel
 
 # The inverse error function's polynomials, from Giles, "Approximating the erfinv function" (2010); highest power first.
 CENTRE = (

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from squall.transforms.kernels import helper, kernel
+from squall.runtime.jit import helper, kernel
 
 LINE = 64  # Bytes.
 LANES = LINE // 4  # Float32 values in a line.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from squall.transforms.kernels import helper, kernel
+from squall.runtime.jit import helper, kernel
 
 BLOCK = 1024  # Pixels at a time, so that they stay in the first-level cache for all the rows.
 

@@ -8,7 +8,7 @@ one loop can add to both.
 
 import numpy as np
 
-from squall.transforms.kernels import helper, kernel
+from squall.runtime.jit import helper, kernel
 from squall.transforms.kernels.memory import LANES, scratch, whole_lines
 
 LEAST_BLOCK = 4096

@@ -6,7 +6,7 @@ Images are flat `(N, C, H * W)` arrays. `columns` and `rows` are `(N, H, W)`, or
 import numpy as np
 from numpy import uint32
 
-from squall.transforms.kernels import helper, kernel
+from squall.runtime.jit import helper, kernel
 
 
 @helper

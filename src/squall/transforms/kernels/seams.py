@@ -6,7 +6,7 @@ the top to that pixel. Their rows are worked on in whole vectors, which a wall o
 
 import numpy as np
 
-from squall.transforms.kernels import helper, kernel
+from squall.runtime.jit import helper, kernel
 from squall.transforms.kernels.memory import LANES, scratch
 
 WALL = 1e30

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import uint64 as index  # An unsigned index spares the test for negative ones.
 
-from squall.transforms.kernels import helper, kernel
+from squall.runtime.jit import helper, kernel
 
 
 @kernel

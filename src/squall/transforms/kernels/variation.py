@@ -7,7 +7,7 @@ zeros at least as long as the longest stride. An estimate has that margin at its
 
 import numpy as np
 
-from squall.transforms.kernels import helper, kernel
+from squall.runtime.jit import helper, kernel
 
 Strides = tuple[int, ...]
 
