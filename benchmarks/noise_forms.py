@@ -1,0 +1,96 @@
+"""Squall's form of coloured weight noise beside that of the CNI authors' code, on held-out training images.
+
+    python benchmarks/noise_forms.py CIFAR10
+
+Each form trains ResNet-20 from the same weights for 8 epochs, with the half-and-half loss and a 2-step attack. The
+rule, fixed beforehand: the better form has more accuracy under the audit, less whatever clean accuracy it has lost.
+"""
+
+import argparse
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import kept_rows, publish
+from torch import Tensor, nn
+
+import squall
+from squall.attacks import PGD
+from squall.data import open_data
+from squall.defenses.noise import GAIN, Noisy, weight_names
+from squall.evaluation.analyses.comparison import gap
+from squall.nets.resnet import ResNet
+from squall.training.loader import split
+from squall.training.recipe import read_recipe
+
+NAME, IMAGES, RANK, EPS = "noise-forms", 1000, 5, 8 / 255
+RECIPE = read_recipe("pgd-resnet20-short", objective="half", steps=2, epochs=8, validation_steps=0, select="last")
+AUTHORS_OPTIMISER = {"batch_size": 256, "lr": 0.1, "clip": 0.05}
+
+
+class AuthorsNoise(nn.Module):
+    """Covariance diag(s|d|) + VVᵀ, where s is the weights' deviation. V is stored over `gain`, which slows it."""
+
+    def __init__(self, weight: Tensor, gain: float) -> None:
+        super().__init__()
+        self.gain, self.last_spread = gain, float(weight.detach().std())
+        self.diagonal = nn.Parameter(torch.full((weight.numel(),), 0.0625))
+        self.factor = nn.Parameter(torch.full((RANK, weight.numel()), 0.01 / gain))
+
+    def forward(self, weights: Tensor) -> Tensor:
+        white = (weights.std() * self.diagonal).abs().sqrt() * torch.randn_like(self.diagonal)
+        coloured = (torch.randn(RANK, 1) * self.gain * self.factor).sum(0)
+        return weights + (white + coloured).view_as(weights)
+
+    def size(self) -> float:
+        variance = self.last_spread * self.diagonal.abs() + (self.gain * self.factor).square().sum(0)
+        return float(variance.detach().mean().sqrt()) / self.last_spread
+
+
+def with_authors_noise(net: nn.Module, gain: float) -> Noisy:
+    """Only the convolutions are coloured. The last layer has white noise, as in PNI."""
+    noisy = squall.inject_noise(net, rank=0)
+    for index, name in enumerate(weight_names(net)):
+        if (weight := net.get_parameter(name)).ndim == 4:
+            noisy.weights[index] = AuthorsNoise(weight, gain)
+    return noisy
+
+
+FORMS = {
+    "Squall's": (lambda net: squall.inject_noise(net, RANK), {}),
+    "The authors' noise, V slowed": (lambda net: with_authors_noise(net, GAIN), {}),
+    "The authors' noise, V clipped": (lambda net: with_authors_noise(net, 1), AUTHORS_OPTIMISER),
+    "No noise": (lambda net: net, {}),
+}
+
+
+@cache
+def results(cifar: str, form: str) -> dict[str, squall.Result]:
+    data, folder = open_data(cifar, "train"), Path("runs", NAME, form)
+    held_out = data.subset(split(len(data), RECIPE.validation, None, seed=0)[1]).sample(IMAGES)
+    defend, settings = FORMS[form]
+    with squall.seeded(0):
+        model = defend(ResNet(20))
+    model = squall.train(model, data, RECIPE, out=folder / "model", **settings)
+    ways = {"pgd": {"attack": PGD(7, step_size=EPS / 4), "check": False, "repair": False}, "audit": {}}
+    return {
+        way: squall.audit(model, held_out, threat=squall.Linf(EPS), out=folder / way, **options)
+        for way, options in ways.items()
+    }
+
+
+def measure(cifar: str, form: str) -> dict[str, Any]:
+    own, first = results(cifar, form), results(cifar, next(iter(FORMS)))
+    row = {"form": form, "images": IMAGES, "trusted": own["audit"].trusted} | own["audit"].clean.columns("clean")
+    row |= gap(own["audit"], first["audit"], "clean").columns("clean_gain")
+    for way, result in own.items():
+        row |= result.robust.columns(way) | gap(result, first[way], "attacked").columns(f"{way}_gain")
+    return row | own["audit"].with_retries(10).columns("retries")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cifar")
+    cifar = parser.parse_args().cifar
+    publish(NAME, kept_rows(NAME, FORMS, lambda form: measure(cifar, form)))
