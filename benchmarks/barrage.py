@@ -3,7 +3,7 @@
     python benchmarks/barrage.py REFERENCE.py PHOTO_FOLDER [--device cuda]
 
 The reference module has `TRANSFORMS` (name to group, draw and apply), `run` and `barrage`, for 224-pixel images.
-Both sides use one core, and their times include drawing the parameters. Times are milliseconds an image.
+Both sides use one core unless a row says two. Times are milliseconds an image, and include drawing the parameters.
 """
 
 import argparse
@@ -96,6 +96,9 @@ def barrage_speeds(reference: Row, photos: np.ndarray, large: Tensor, small: Ten
     time_passes(barrage, large, BATCH, 1)
     large_runs = [(1, 256), (BATCH, 8), *([] if large.is_cpu else [(1024, 2)])]
     rows = [speed_row(name, barrage, large, batch, calls, baseline) for batch, calls in large_runs]
+    if large.is_cpu:
+        with threadpool_limits(2, "openmp"):
+            rows.append(speed_row(f"{name}, two cores", barrage, large, BATCH, 8, baseline))
     return rows + [speed_row(name, barrage, small, batch, 24, None) for batch in (1, 16, BATCH, 128)]
 
 

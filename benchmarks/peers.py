@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from squall.data import open_data
+from squall.models.attributes import opened
 
 logging.getLogger("auto-attack").setLevel(logging.ERROR)
 
 
-def sample(data: str, count: int, device: str) -> tuple[Tensor, Tensor]:
-    """The first `count` test images and their labels."""
-    images = open_data(data, "test")
+def sample(data: str, count: int, device: str, model: nn.Module | None = None) -> tuple[Tensor, Tensor]:
+    """The first `count` test images and their labels, at the size that `model` takes."""
+    images = open_data(data, "test") if model is None else opened(data, model)
     return images.load(range(count)).to(device), images.labels[:count].to(device)
 
 

@@ -35,6 +35,14 @@ def some_digits():
 
 
 @pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def squall_command(capsys):
     """Runs the command line, and returns its exit status, standard output and standard error."""
 

@@ -207,3 +207,16 @@ def test_numba_waits_until_a_kernel_is_needed():
 def test_mistakes_name_their_cure(mistake, message):
     with pytest.raises(InputError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_threads_give_large_images_what_one_thread_does(mode, two_threads, monkeypatch):
+    barrage, images = Barrage((0, 5)), torch.rand(24, 3, 24, 24, dtype=torch.float64)
+    with seeding.seeded(0):
+        draw = barrage.draw(len(images), (24, 24))
+    expected = barrage(images, draw)
+    monkeypatch.setattr("squall.defenses.barrage.THREADED_VALUES", 0)
+    assert barrage(images.clone().requires_grad_(), draw).requires_grad
+    monkeypatch.setattr(Barrage, "_run", None)
+    with mode():
+        assert torch.allclose(barrage(images.clone(), draw), expected)

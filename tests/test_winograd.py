@@ -13,14 +13,6 @@ needs_kernels = pytest.mark.skipif(not winograd.available(), reason="needs AVX-5
 IMAGES = torch.rand(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 def derivatives(convolve, x, weight, bias):
     """The output, the gradients of a loss, and the gradients of a loss on the input's gradient."""
     leaves = [tensor.clone().requires_grad_() for tensor in (x, weight, bias)]

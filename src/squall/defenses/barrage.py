@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import count, cycle
 from numbers import Integral
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ from squall.core import validation
 from squall.core.errors import InputError
 from squall.nets.surrogate import Surrogates
 from squall.runtime.entropy import unpredictable
+from squall.runtime.jit import in_parallel
 from squall.transforms import Params, Transform
 from squall.transforms.images import chunk_length, collect, prepare
 from squall.transforms.ops import full_precision, needs_gradient, straight_through, with_gradient
@@ -23,6 +25,8 @@ from squall.transforms.parameters import Size, random
 from squall.transforms.transform import check_request
 
 GRADIENTS = ("exact", "identity", "learned")
+# In smaller images, Python takes most of the time, and threads would only wait for each other.
+THREADED_VALUES = 3 * 160**2
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,11 @@ class Draw:
     size: Size
     names: list[list[str]]
     params: dict[str, Params]
+
+    def rows(self, name: str, uses: list[int]) -> Params:
+        """The parameters of some of a transform's uses."""
+        chosen = uses if len(uses) > 1 else slice(uses[0], uses[0] + 1)  # A slice spares a copy.
+        return {key: torch.from_numpy(values.numpy()[chosen]) for key, values in self.params[name].items()}
 
 
 class Barrage(nn.Module):
@@ -161,7 +170,11 @@ class Barrage(nn.Module):
             return work.to(dtype)
         source = work.detach() if self.gradient == "identity" else work
         with full_precision(work):
-            results = collect(self._run(source, draw), work)
+            results = (
+                self._run_on_threads(source, draw)
+                if self._suits_threads(source)
+                else collect(self._run(source, draw), work)
+            )
         return (straight_through(results, work) if self.gradient == "identity" else results).to(dtype)
 
     def _run(self, images: Tensor, draw: Draw) -> Iterator[tuple[int, Tensor]]:
@@ -170,16 +183,40 @@ class Barrage(nn.Module):
         current = dict(enumerate(images.unbind()))
         steps_left = [len(sequence) for sequence in draw.names]
         for name, members, rows in _schedule(draw.names, chunk_length(images)):
-            chosen = rows if len(rows) > 1 else slice(rows[0], rows[0] + 1)  # A slice spares a copy.
-            params = {key: torch.from_numpy(values.numpy()[chosen]) for key, values in draw.params[name].items()}
             batch = torch.stack([current[i] for i in members]) if len(members) > 1 else current[members[0]][None]
-            result = self._step(self.transforms[name], batch.contiguous(), params)
+            result = self._step(self.transforms[name], batch.contiguous(), draw.rows(name, rows))
             for i, image in zip(members, result.unbind() if len(members) > 1 else [result.squeeze(0)], strict=True):
                 current[i] = image
                 steps_left[i] -= 1
                 if not steps_left[i]:
                     yield i, current.pop(i)
         yield from current.items()
+
+    def _suits_threads(self, images: Tensor) -> bool:
+        """Other threads would not see this one's autograd hooks and modes, and a user's transform may not bear them."""
+        watched = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
+        return (
+            images.is_cpu
+            and min(len(images), torch.get_num_threads()) > 1
+            and images.shape[1:].numel() >= THREADED_VALUES
+            and not (watched or needs_gradient(images))
+            and all(getattr(each.function, "__module__", "").startswith("squall.") for each in self.transforms.values())
+        )
+
+    def _run_on_threads(self, images: Tensor, draw: Draw) -> Tensor:
+        """An image to a thread. One image's operations are too short for torch to share among threads."""
+        plain, plans = images.detach(), _plans(draw.names)
+        results = np.empty_like(plain.numpy())
+
+        def finish(first: int, last: int) -> None:
+            for place in range(first, last):
+                image = plain[place : place + 1]
+                for name, use, _ in plans[place]:
+                    image = self.transforms[name].run(image.contiguous(), draw.rows(name, [use]))
+                results[place] = image.numpy()
+
+        in_parallel(finish, len(images), grain=1)
+        return torch.from_numpy(results)
 
     def _step(self, transform: Transform, images: Tensor, params: Params) -> Tensor:
         if self.gradient != "learned" or self.surrogates is None or not needs_gradient(images):
@@ -224,20 +261,18 @@ def _uses(names: list[list[str]]) -> Counter[str]:
     return Counter(name for sequence in names for name in sequence)
 
 
+def _plans(names: list[list[str]]) -> list[list[tuple[str, int, int]]]:
+    """Each image's steps: the transform, its row of the parameters, and the number of steps from there to the end."""
+    rows: dict[str, Iterator[int]] = defaultdict(count)
+    return [[(name, next(rows[name]), len(own) - place) for place, name in enumerate(own)] for own in names]
+
+
 def _schedule(names: list[list[str]], most: int) -> Iterator[tuple[str, list[int], list[int]]]:
     """Batches of at most `most` images that are due for the same transform: its name, the images, and their rows.
 
     Images need not keep in step, and small batches cost mostly overhead, so the order aims at few and full ones.
     """
-    to_come: Counter[str] = Counter()
-    plans = []
-    for sequence in names:
-        plan = []
-        for place, name in enumerate(sequence):
-            plan.append((name, to_come[name], len(sequence) - place))
-            to_come[name] += 1
-        plans.append(iter(plan))
-
+    to_come, plans = _uses(names), list(map(iter, _plans(names)))
     queues: dict[str, list[tuple[int, int, int]]] = {}
     held_up = dict.fromkeys(to_come, 0)  # The steps that the images in each queue still have before them.
 

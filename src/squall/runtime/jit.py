@@ -37,18 +37,23 @@ def team() -> Any:
     return None
 
 
-def in_parallel(work: Callable[[int, int], Any], count: int) -> None:
-    """Share `range(count)` among torch's threads: each calls `work(first, last)`, which should release the GIL."""
+def in_parallel(work: Callable[[int, int], Any], count: int, grain: int | None = None) -> None:
+    """Share `range(count)` among torch's threads, which call `work(first, last)`. It should mostly release the GIL.
+
+    A thread takes `grain` at a time, or else its even share. Within `work`, torch's own operations use one thread.
+    """
     threads = min(torch.get_num_threads(), count)
     if threads <= 1 or team() is None:
         work(0, count)
         return
-    parts, errors = iter(range(threads)), []
+    grain = grain or -(-count // threads)
+    starts, errors = iter(range(0, count, grain)), list[BaseException]()
 
     def share(_: Any) -> None:
         try:
-            for part in parts:
-                work(count * part // threads, count * (part + 1) // threads)
+            for first in starts:
+                if not errors:
+                    work(first, min(first + grain, count))
         except BaseException as error:  # ctypes would print it and go on
             errors.append(error)
 
