@@ -18,6 +18,7 @@ import torch
 from harness import publish, timed
 
 import squall
+from squall.models import open_model
 from squall.runtime.randomness import randomness
 from squall.runtime.seeding import seeded
 
@@ -25,7 +26,7 @@ OURS = [f"{Path(__file__).with_name('subjects.py')}:{name}" for name in ("jitter
 
 
 def measure(spec: str, given: argparse.Namespace) -> list[dict]:
-    model, eps, thorough = squall.load(spec).to(given.device), given.eps, given.thorough
+    model, eps, thorough = open_model(spec, device=given.device).module, given.eps, given.thorough
     images, labels = peers.sample(given.data, given.images, given.device, model)
     threat, verdict = squall.Linf(eps), {}
 

@@ -13,18 +13,17 @@ from typing import Any
 
 import torch
 from harness import kept_rows, publish
+from published import attacked, figures
 from torch import Tensor, nn
 
 import squall
-from squall.attacks import PGD
 from squall.data import open_data
 from squall.defenses.noise import GAIN, Noisy, weight_names
-from squall.evaluation.analyses.comparison import gap
 from squall.nets.resnet import ResNet
 from squall.training.loader import split
 from squall.training.recipe import read_recipe
 
-NAME, IMAGES, RANK, EPS = "noise-forms", 1000, 5, 8 / 255
+NAME, IMAGES, RANK = "noise-forms", 1000, 5
 RECIPE = read_recipe("pgd-resnet20-short", objective="half", steps=2, epochs=8, validation_steps=0, select="last")
 AUTHORS_OPTIMISER = {"batch_size": 256, "lr": 0.1, "clip": 0.05}
 
@@ -73,20 +72,11 @@ def results(cifar: str, form: str) -> dict[str, squall.Result]:
     with squall.seeded(0):
         model = defend(ResNet(20))
     model = squall.train(model, data, RECIPE, out=folder / "model", **settings)
-    ways = {"pgd": {"attack": PGD(7, step_size=EPS / 4), "check": False, "repair": False}, "audit": {}}
-    return {
-        way: squall.audit(model, held_out, threat=squall.Linf(EPS), out=folder / way, **options)
-        for way, options in ways.items()
-    }
+    return attacked(model, held_out, folder)
 
 
 def measure(cifar: str, form: str) -> dict[str, Any]:
-    own, first = results(cifar, form), results(cifar, next(iter(FORMS)))
-    row = {"form": form, "images": IMAGES, "trusted": own["audit"].trusted} | own["audit"].clean.columns("clean")
-    row |= gap(own["audit"], first["audit"], "clean").columns("clean_gain")
-    for way, result in own.items():
-        row |= result.robust.columns(way) | gap(result, first[way], "attacked").columns(f"{way}_gain")
-    return row | own["audit"].with_retries(10).columns("retries")
+    return {"form": form} | figures(results(cifar, form), results(cifar, next(iter(FORMS))))
 
 
 if __name__ == "__main__":

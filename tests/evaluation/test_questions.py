@@ -53,6 +53,12 @@ def test_a_plain_classifier_has_no_baseline(digit_net, some_digits):
         assert squall.audit(model, *some_digits, threat=THREAT, effort="quick").baseline is None
 
 
+def test_a_defence_hooked_onto_the_normalisation_has_a_baseline(digit_net, some_digits):
+    model = nn.Sequential(Normalize(0.0, 1.0), digit_net)
+    model[0].register_forward_hook(lambda layer, inputs, out: (out * 4).round() / 4)
+    assert squall.audit(model, *some_digits, threat=THREAT, effort="quick").baseline is not None
+
+
 def test_an_anti_adversary_layer_does_not_beat_its_bare_network(digit_net, some_digits, tmp_path):
     result = squall.audit(ZOO["anti-adversary"](digit_net)[0], *some_digits, threat=Linf(0.07), out=tmp_path)
     assert 0.1 < result.baseline.value == squall.audit(digit_net, *some_digits, threat=Linf(0.07)).robust.value

@@ -12,6 +12,7 @@ from squall.attacks.gradients import Backprop
 from squall.attacks.task import Task
 from squall.core.threats import cosines
 from squall.losses import soft_margin
+from squall.nets.normalize import Normalize
 from squall.runtime.calling import Model, UserModel, attempt
 from squall.runtime.outputs import chosen
 from squall.runtime.seeding import replaying
@@ -51,6 +52,8 @@ class MeanLogits(nn.ModuleList):
 def inner_classifiers(model: UserModel, task: Task, reject: int | None) -> list[InnerClassifier]:
     """The most accurate on the task's images first. Empty if there is none, or the model is nothing more than it."""
     black, white = (classifier_inputs(model, torch.full_like(task.images, level), reject) for level in (0, 1))
+    if len(black) == 1 and only_normalizes(model.module, *black):
+        return []
     found: list[tuple[float, InnerClassifier]] = []
     for net in [net for net in black if net in white][:MOST_CLASSIFIERS]:
         # The median holds under noise, padding and warps, so it shows just the normalisation.
@@ -104,6 +107,14 @@ def classifier_inputs(
     if len(found) > 1 or not isinstance(model.module, nn.Sequential):
         holders.add(model.module)
     return {module: seen for module, seen in found.items() if module not in holders}
+
+
+def only_normalizes(model: nn.Module, net: nn.Module) -> bool:
+    """Whether `model` is `net` behind Squall's own normalisation, as a library's network is. No call need show it."""
+    if type(model) is not nn.Sequential or len(model) != 2 or type(model[0]) is not Normalize or model[1] is not net:
+        return False
+    changed = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "forward")
+    return not any(vars(part).get(name) for part in (model, model[0]) for name in changed)
 
 
 def as_network(module: nn.Module) -> nn.Module:

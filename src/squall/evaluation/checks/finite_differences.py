@@ -5,7 +5,7 @@ at another point nearby predict them: a gradient that falls short of that has mi
 """
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ class Differences:
         self.parts, self.model, self.seed = parts, model, seed
         self.draws = min(-(-DRAWS // len(parts)), FIRST_DIRECTIONS) if parts[0].random else 1
         self.change = cache(self.measure_change)
+        self.gaps = lru_cache(1)(self.measure_gaps)  # most repairs meet only the first part
         # The mean correlation of the differences with those around another centre, once a gradient has called for it.
         self.repeatability: float | None = None
 
@@ -55,6 +56,9 @@ class Differences:
     def pair(self, part: int, centre: int, direction: int) -> tuple[Tensor, Tensor]:
         point, step = self.centre(part, centre), self.step(part, direction)
         return (point + step).clamp(0, 1), (point - step).clamp(0, 1)
+
+    def measure_gaps(self, part: int) -> list[Tensor]:
+        return [torch.sub(*self.pair(part, 0, direction)) for direction in range(DIRECTIONS)]
 
     def under_draw(self, model: Model, part: int, direction: int) -> Model:
         return replaying(derive(self.seed, "draw", part, direction % self.draws), model)
@@ -83,8 +87,7 @@ class Differences:
                 gradients.append(reading.gradient)
                 if exact and not part and not draw and not self.agrees(reading.logits):
                     raise ValueError("the repair changes the model's logits")
-            pairs = (self.pair(part, 0, direction) for direction in range(DIRECTIONS))
-            changes = [(gradients[n % self.draws] * (a - b)).sum((1, 2, 3)) for n, (a, b) in enumerate(pairs)]
+            changes = [(gradients[n % self.draws] * gap).sum((1, 2, 3)) for n, gap in enumerate(self.gaps(part))]
             rows.append(torch.stack(changes, 1))
         return torch.cat(rows).nan_to_num(0.0, 0.0, 0.0)
 
