@@ -41,7 +41,7 @@ def measure(spec: str, given: argparse.Namespace) -> list[dict]:
     attacks |= {"squall thorough": partial(audit, "thorough")} if thorough else {}
     if randomness(model, images[:2]) == "fresh":
         attacks["AutoAttack rand"] = partial(peers.autoattack, model, images, labels, eps, "rand")
-        attacks["EOTPGD 50 x 20"] = partial(peers.eot_pgd, model, images, labels, eps)
+        attacks |= {} if given.no_eot else {"EOTPGD 50 x 20": partial(peers.eot_pgd, model, images, labels, eps)}
         attacks |= (
             {"AggMo 1000 x 10": partial(squall.attacks.AggMo(), model, images, labels, threat)} if thorough else {}
         )
@@ -69,6 +69,7 @@ if __name__ == "__main__":
     parser.add_argument("--images", type=int, default=128)
     parser.add_argument("--eps", type=lambda text: float(Fraction(text)), default=8 / 255)
     parser.add_argument("--thorough", action="store_true")
+    parser.add_argument("--no-eot", action="store_true", help="leave out EOTPGD, which takes as long as AutoAttack")
     parser.add_argument("--untimed", action="store_true", help="keep no times, for a machine that is busy")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--name", default="audit", help="of the file in results/")

@@ -39,6 +39,8 @@ def commands(cifar: Path, photos: Path) -> list[tuple[str, str, str]]:
         ("train", "CNI-W ResNet-20, 4,096 images", f"{train} --limit 4096 --out t2"),
         ("predict", "ResNet-18, 1 photo", f"predict timm:resnet18.a1_in1k {files[0]}"),
         ("predict", "ResNet-18, 200 photos", f"predict timm:resnet18.a1_in1k {' '.join(files[:200])}"),
+        ("export", "CNI-W ResNet-20, .pt2", "export t1 --out t1.pt2"),
+        ("export", "CNI-W ResNet-20, ONNX", "export t1 --out t1.onnx"),
         ("preview", "32 pixels", f"preview {files[0]} --size 32 --out small.png"),
         ("preview", "1,024 pixels", f"preview {files[0]} --size 1024 --out large.png"),
         ("sweep", "3 radii, 16 images", f"sweep {noisy} --over eps --values 0.01,0.02,0.03 --limit 16 --out s1"),

@@ -2,12 +2,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from squall import inject_noise
 from squall.nets.resnet import ResNet
 from squall.runtime import planner, winograd
 from squall.runtime.calling import user_model
 from squall.runtime.fast import Plan, tuned
 from squall.runtime.jit import in_parallel
+from squall.runtime.processes import ProcessGroup
 from squall.runtime.seeding import seeded
+from squall.training.learner import Learner
+from squall.training.recipe import read_recipe
 
 needs_kernels = pytest.mark.skipif(not winograd.available(), reason="needs AVX-512 without AMX")
 IMAGES = torch.rand(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -77,6 +81,23 @@ def test_only_a_large_job_without_a_repair_is_planned_with_the_kernels():
         assert not planner.plan_attack(user, IMAGES, 10**3, exact=True).plan.winograd
         assert not planner.plan_attack(user, IMAGES, 10**6, exact=True, repair=lambda model: model).plan.winograd
     assert planner.plan_training(net, IMAGES.repeat(16, 1, 1, 1), 10**9, "float32", "auto").winograd
+
+
+@needs_kernels
+def test_a_frozen_networks_fused_blocks_give_its_logits_and_gradient(monkeypatch):
+    with seeded(0):
+        model, images = inject_noise(ResNet(14)), torch.rand(8, 3, 17, 14)
+    found, calls, apply = [], [], winograd.FrozenBlock.apply
+    monkeypatch.setattr(winograd.FrozenBlock, "apply", lambda *args: calls.append(1) or apply(*args))
+    for plan in (Plan(), Plan(channels_last=True, winograd=True)):
+        learner = Learner(model, read_recipe(), plan, ProcessGroup(torch.device("cpu")))
+        with learner.frozen(), seeded(0):
+            logits = learner(images.requires_grad_())
+            found.append((logits, *torch.autograd.grad(logits.square().sum(), images)))
+    model.eval()(images)
+    assert len(calls) == 4
+    for ours, theirs in zip(*found, strict=True):
+        assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
 
 def test_a_stored_plan_runs_on_a_processor_without_the_kernels(monkeypatch):

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from squall.core.errors import InputError
 from squall.nets.normalize import Normalize
+from squall.runtime import winograd
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> nn.Conv2d:
@@ -34,12 +35,15 @@ class ConvNorm(nn.Module):
         self.norm = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        conv, norm = self.conv, self.norm
         if not self.foldable():
-            return norm(conv(x))
+            return self.norm(self.conv(x))
+        return F.conv2d(x, *self.folded(), self.conv.stride, self.conv.padding)
+
+    def folded(self) -> tuple[Tensor, Tensor]:
+        """The weight and the bias of that one convolution."""
+        norm = self.norm
         scale = norm.weight * torch.rsqrt(norm.get_buffer("running_var") + norm.eps)
-        bias = norm.bias - norm.get_buffer("running_mean") * scale
-        return F.conv2d(x, conv.weight * scale.view(-1, 1, 1, 1), bias, conv.stride, conv.padding)
+        return self.conv.weight * scale.view(-1, 1, 1, 1), norm.bias - norm.get_buffer("running_mean") * scale
 
     def foldable(self) -> bool:
         """Folding skips both layers' calls, so nothing may have replaced or hooked them, as activation noise does."""
@@ -48,7 +52,12 @@ class ConvNorm(nn.Module):
 
 
 class Block(nn.Module):
-    """Two convolutions beside a shortcut without weights, which subsamples and pads the channels with zeros."""
+    """Two convolutions beside a shortcut without weights, which subsamples and pads the channels with zeros.
+
+    Training sets `fused` while the weights are frozen for its attack. An audit does not, since it must see the ReLUs.
+    """
+
+    fused = False
 
     def __init__(self, inputs: int, outputs: int, stride: int, gain: float) -> None:
         super().__init__()
@@ -58,10 +67,18 @@ class Block(nn.Module):
         self.stride, self.added = stride, outputs - inputs
 
     def forward(self, x: Tensor) -> Tensor:
+        first, second = self.first, self.second
+        if (
+            self.fused
+            and first.foldable()
+            and second.foldable()
+            and winograd.suits(x, first.conv.weight, None, self.stride, 1)
+        ):
+            return winograd.FrozenBlock.apply(x.to(winograd.precision(x)), first.folded(), second.folded())
         shortcut = x
         if self.stride > 1:
             shortcut = F.pad(F.avg_pool2d(x, 1, self.stride), (0, 0, 0, 0, 0, self.added))
-        return self.second(self.first(x).relu_()).add_(shortcut).relu_()
+        return second(first(x).relu_()).add_(shortcut).relu_()
 
 
 class ResNet(nn.Module):

@@ -11,6 +11,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from squall.defenses.barrage import Barrage
 from squall.models.checkpoints import split_barrage
+from squall.nets.resnet import Block
+from squall.runtime import winograd
 from squall.runtime.calling import Model
 from squall.runtime.fast import DenseNoise, Plan, tuned
 from squall.runtime.memory import MicroBatches
@@ -35,6 +37,8 @@ class Learner:
         self.clip, self.micro_batches = recipe.clip, MicroBatches(recipe.batch_size)
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.fixed_norms = [m for m in model.modules() if recipe.keep_statistics and isinstance(m, _BatchNorm)]
+        fuses = plan.winograd and winograd.available()
+        self.fused_blocks = [m for m in model.modules() if fuses and isinstance(m, Block)]
         self.switch(training=True)
         self.final_barrage, self.net = split_barrage(model)
         self.barrage = Barrage(recipe.barrage, exclude=recipe.exclude) if recipe.barrage else self.final_barrage
@@ -72,6 +76,8 @@ class Learner:
         self.model.train(training)
         for norm in self.fixed_norms:
             norm.eval()
+        for block in self.fused_blocks:
+            block.fused = not training
         for parameter in self.trainable:
             parameter.requires_grad_(training)
 

@@ -1,11 +1,9 @@
 """The fft group: a filter that drops high frequencies and jitters the rest."""
 
 import numpy as np
-import scipy
 import torch
 from torch import Tensor
 
-from squall.transforms import kernels
 from squall.transforms.ops import upload, with_gradient
 from squall.transforms.parameters import Field, Uniform
 from squall.transforms.transform import Transform
@@ -36,10 +34,6 @@ def filter_frequencies(images: Tensor, response: Tensor) -> Tensor:
     """Multiply the spectrum by a real, even `response` of shape `(N, C, H, W // 2 + 1)`."""
 
     def filtered(values: Tensor) -> Tensor:
-        if kernels.serve(values):  # SciPy's is twice as fast where a side is no power of two, and level elsewhere.
-            spectrum = scipy.fft.rfft2(values.numpy())
-            spectrum *= response.numpy()
-            return torch.from_numpy(scipy.fft.irfft2(spectrum, values.shape[2:], overwrite_x=True))
         return torch.fft.irfft2(torch.fft.rfft2(values).mul_(response), values.shape[2:])
 
     return with_gradient(filtered(images.detach()), filtered, images)  # Such a filter is its own transpose.

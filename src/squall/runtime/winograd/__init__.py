@@ -74,8 +74,8 @@ class Winograd(TorchFunctionMode):
 
 
 def numbers(images: Tensor) -> np.ndarray:
-    """Channels-last images as `(N, H, W, C)`. NumPy has no bfloat16, so that goes as its bits."""
-    pixels = images.detach().permute(0, 2, 3, 1)
+    """Images as `(N, H, W, C)`. NumPy has no bfloat16, so that goes as its bits."""
+    pixels = images.detach().permute(0, 2, 3, 1).contiguous()
     return (pixels.view(torch.int16) if images.dtype == torch.bfloat16 else pixels).numpy()
 
 
@@ -83,23 +83,37 @@ def floats(tensor: Tensor) -> np.ndarray:
     return tensor.detach().float().contiguous().numpy()
 
 
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    transposed: bool = False,
+    added: Tensor | None = None,
+    gate: Tensor | None = None,
+    rectify: bool = False,
+) -> Tensor:
+    """Without autograd. `added` and `gate` are like the result, which is zero wherever `gate` is not positive."""
+    from squall.runtime.winograd import kernels  # importing Numba is slow
+
+    count, _, height, width = x.shape
+    shape = count, weight.shape[transposed], height, width
+    out, source = torch.empty(shape, dtype=x.dtype, memory_format=torch.channels_last), numbers(x)
+    others = (source[:0] if each is None else numbers(each) for each in (added, gate))
+    ending = NO_BIAS if bias is None else floats(bias), *others, rectify
+    filters = kernels.transform_filters(floats(weight), transposed, source)
+    in_parallel(partial(kernels.convolve, source, filters, ending, numbers(out)), count * ((height + 1) // 2))
+    return out
+
+
 class Convolution(torch.autograd.Function):
     """At stride 1 and padding 1. `transposed` gives the adjoint, so the gradient is another such convolution."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-        from squall.runtime.winograd import kernels  # importing Numba is slow
-
         context.save_for_backward(x if weight.requires_grad else None, weight)
-        x = x.contiguous(memory_format=torch.channels_last)
         context.transposed = transposed
-        count, _, height, width = x.shape
-        shape = count, weight.shape[transposed], height, width
-        out = torch.empty(shape, dtype=x.dtype, memory_format=torch.channels_last)
-        filters = kernels.transform_filters(floats(weight), transposed, source := numbers(x))
-        work = partial(kernels.convolve, source, filters, NO_BIAS if bias is None else floats(bias), numbers(out))
-        in_parallel(work, count * ((height + 1) // 2))
-        return out
+        return convolve(x, weight, bias, transposed=transposed)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -110,3 +124,26 @@ class Convolution(torch.autograd.Function):
             return of_x, None, of_bias, None
         images, outputs = (gradient, x) if context.transposed else (x, gradient)
         return of_x, conv2d_weight(images, weight.shape, outputs, padding=1), of_bias, None
+
+
+class FrozenBlock(torch.autograd.Function):
+    """`relu(x + second(relu(first(x))))` for two weights with their biases, which get no gradient.
+
+    The sums and ReLUs are done while the convolutions' results are still in registers.
+    """
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            hidden = convolve(x, *first, rectify=True)
+            out = convolve(hidden, *second, added=x, rectify=True)
+        context.save_for_backward(hidden, out, first[0], second[0])
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, out, first, second = context.saved_tensors
+        gradient = torch.ops.aten.threshold_backward(gradient, out, 0)
+        of_hidden = convolve(gradient, second, transposed=True, gate=hidden)
+        return convolve(of_hidden, first, transposed=True, added=gradient), None, None

@@ -11,11 +11,15 @@ import numpy as np
 
 from squall.runtime.jit import helper, kernel
 from squall.runtime.winograd import LANES
-from squall.runtime.winograd.vectors import add_product, full, gather, load, paired, per_word, prefetch, store
+from squall.runtime.winograd.vectors import add_product, full, gated, gather, load, paired, per_word, prefetch, store
 
 GROUP, PRODUCTS = 16, 16
 # From one product's numbers to the next, in a scratch array of shape (channels / LANES, PRODUCTS, GROUP, LANES).
 PLANE = GROUP * LANES
+
+# What becomes of the sums: a bias and images to add, images whose zeros they take on, and whether a ReLU follows. An
+# empty array stands for none.
+Ending = tuple[np.ndarray, np.ndarray, np.ndarray, bool]
 
 inlined = partial(helper, forceinline=True)
 
@@ -162,27 +166,37 @@ def sum_row(sums: np.ndarray, at: int) -> Any:
 
 
 @inlined
-def transform_outputs(sums: np.ndarray, corners: np.ndarray, block: int, bias: np.ndarray, out: np.ndarray) -> None:
+def finish(out: np.ndarray, to: int, value: Any, ending: Ending) -> None:
+    _, added, gate, rectify = ending
+    if added.size:
+        value = value + load(added, to)
+    if gate.size:
+        value = gated(value, load(gate, to))
+    store(out, to, gated(value, value) if rectify else value)
+
+
+@inlined
+def transform_outputs(sums: np.ndarray, corners: np.ndarray, block: int, ending: Ending, out: np.ndarray) -> None:
     """Aᵀ m A for each tile of a group."""
     _, height, width, channels = out.shape
-    shift = load(bias, block * LANES) if len(bias) else full(0)
+    shift = load(ending[0], block * LANES) if ending[0].size else full(0)
     for tile in range(len(corners)):
         pixel, row, column = corners[tile, 0], corners[tile, 1], corners[tile, 2]
         a, b = sum_row(sums, tile * LANES), sum_row(sums, tile * LANES + 4 * PLANE)
         c, d = sum_row(sums, tile * LANES + 8 * PLANE), sum_row(sums, tile * LANES + 12 * PLANE)
         left, right = times_a(a[0], b[0] + shift, c[0], d[0]), times_a(a[1], b[1] + shift, c[1], d[1])
         to = pixel * channels + block * LANES
-        store(out, to, left[0])
+        finish(out, to, left[0], ending)
         if column + 1 < width:
-            store(out, to + channels, right[0])
+            finish(out, to + channels, right[0], ending)
         if row + 1 < height:
-            store(out, to + width * channels, left[1])
+            finish(out, to + width * channels, left[1], ending)
             if column + 1 < width:
-                store(out, to + (width + 1) * channels, right[1])
+                finish(out, to + (width + 1) * channels, right[1], ending)
 
 
 @kernel
-def convolve(x: np.ndarray, filters: np.ndarray, bias: np.ndarray, out: np.ndarray, first: int, last: int) -> None:
+def convolve(x: np.ndarray, filters: np.ndarray, ending: Ending, out: np.ndarray, first: int, last: int) -> None:
     """Fill the rows of tiles from `first` to `last`, counted through all the images of `out`, `(N, H, W, C)`."""
     _, height, width, channels = x.shape
     inputs, sums = aligned(channels * PRODUCTS * GROUP, x.dtype), aligned(PRODUCTS * PLANE, np.float32)
@@ -193,7 +207,7 @@ def convolve(x: np.ndarray, filters: np.ndarray, bias: np.ndarray, out: np.ndarr
             corners[count] = (image * height + 2 * row) * width + column, 2 * row, column
             count += 1
             if count == GROUP or (strip == last - 1 and column + 2 >= width):
-                convolve_group(x, filters, bias, out, corners[:count], inputs, sums)
+                convolve_group(x, filters, ending, out, corners[:count], inputs, sums)
                 count = 0
 
 
@@ -201,7 +215,7 @@ def convolve(x: np.ndarray, filters: np.ndarray, bias: np.ndarray, out: np.ndarr
 def convolve_group(
     x: np.ndarray,
     filters: np.ndarray,
-    bias: np.ndarray,
+    ending: Ending,
     out: np.ndarray,
     corners: np.ndarray,
     inputs: np.ndarray,
@@ -211,11 +225,13 @@ def convolve_group(
     transform_inputs(x, corners, inputs)
     # The products keep the processor busy and memory idle, so a later group's pixels are fetched meanwhile.
     ahead = corners[0, 0] + corners[0, 2] + 8 * GROUP + x.shape[2]
+    extra = ending[1] if ending[1].size else ending[2] if ending[2].size else out
     for block in range(len(filters)):
         for product in range(PRODUCTS):
             for part in range(0, 4 * LANES, LANES * per_word(x)):
                 at = (block * PRODUCTS + product) * 4 * LANES + part
                 prefetch(x, ahead * x.shape[3] + at)
                 prefetch(out, ahead * out.shape[3] + at)
+                prefetch(extra, ahead * out.shape[3] + at)
             multiply(inputs, filters, block, product, sums)
-        transform_outputs(sums, corners, block, bias, out)
+        transform_outputs(sums, corners, block, ending, out)

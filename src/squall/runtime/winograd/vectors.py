@@ -118,6 +118,16 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def gated(typing: Any, value: Any, gate: Any) -> Any:
+    """`value`, but zero where `gate` is not above zero."""
+
+    def emit(builder: Any, value: Any, gate: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<=", gate, FLOATS(None)), FLOATS(None), value)
+
+    return vector(vector, vector), lowered(emit)
+
+
+@intrinsic
 def paired(typing: Any, low: Any, high: Any) -> Any:
     """Two vectors, rounded to bfloat16, in the halves of one vector's words."""
 
