@@ -20,10 +20,11 @@ import squall
 from squall.data import open_data
 from squall.defenses.noise import GAIN, Noisy, weight_names
 from squall.nets.resnet import ResNet
+from squall.runtime.processes import pick_device
 from squall.training.loader import split
 from squall.training.recipe import read_recipe
 
-NAME, IMAGES, RANK = "noise-forms", 1000, 5
+NAME, IMAGES, RANK = "noise-forms", 2000, 5
 RECIPE = read_recipe("pgd-resnet20-short", objective="half", steps=2, epochs=8, validation_steps=0, select="last")
 AUTHORS_OPTIMISER = {"batch_size": 256, "lr": 0.1, "clip": 0.05}
 
@@ -39,7 +40,7 @@ class AuthorsNoise(nn.Module):
 
     def forward(self, weights: Tensor) -> Tensor:
         white = (weights.std() * self.diagonal).abs().sqrt() * torch.randn_like(self.diagonal)
-        coloured = (torch.randn(RANK, 1) * self.gain * self.factor).sum(0)
+        coloured = (torch.randn_like(self.factor[:, :1]) * self.gain * self.factor).sum(0)
         return weights + (white + coloured).view_as(weights)
 
     def size(self) -> float:
@@ -72,7 +73,7 @@ def results(cifar: str, form: str) -> dict[str, squall.Result]:
     with squall.seeded(0):
         model = defend(ResNet(20))
     model = squall.train(model, data, RECIPE, out=folder / "model", **settings)
-    return attacked(model, held_out, folder)
+    return attacked(model.to(pick_device(None)), held_out, folder)
 
 
 def measure(cifar: str, form: str) -> dict[str, Any]:

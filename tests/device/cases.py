@@ -14,7 +14,13 @@ from transforms.test_agreement import draw_both_sides_of_each_coin
 import squall
 from squall import Linf
 from squall.attacks import ATTACKS, PGD, Gust
+from squall.runtime.fast import Plan
+from squall.runtime.processes import ProcessGroup
+from squall.training.job import prepare
+from squall.training.learner import CHANGING_OBJECTIVES
 from squall.training.objectives import OBJECTIVES
+from squall.training.recipe import read_recipe
+from squall.training.trainer import Trainer
 from squall.transforms import fused
 
 STANDIN = os.environ.get("TEST_DEVICE", "standin") == "standin"
@@ -175,6 +181,37 @@ def test_an_objective_trains_and_its_run_opens_on_the_host(objective, tmp_path, 
     head = [each for each in squall.load(tmp_path, net=convnet()).parameters() if each.shape == net[4].weight.shape]
     assert head[0].isfinite().all()
     assert not torch.equal(head[0], net[4].weight)
+
+
+def trainer(plan=None, **settings):
+    recipe = read_recipe({"net": "resnet8", "width": 4, "steps": 2, "batch_size": 8, "validation": 0}, **settings)
+    with squall.seeded(0):
+        return Trainer(prepare(None, small_images(32), recipe), recipe, ProcessGroup(DEVICE), 0, plan=plan)
+
+
+graphed_objectives = pytest.mark.parametrize("objective", sorted(OBJECTIVES.keys() - {*CHANGING_OBJECTIVES, "adapt"}))
+
+
+@counted
+@graphed_objectives
+def test_a_step_that_is_to_be_a_graph_never_waits_for_the_device(objective, count):
+    run = trainer(objective=objective, noise="both")
+    batch, before = next(run.training.batches(torch.arange(8), 8)), count.reads.total()
+    run.objective(batch).backward()
+    assert count.reads.total() == before, count.reads
+
+
+@pytest.mark.skipif(STANDIN, reason="needs CUDA")
+@graphed_objectives
+def test_a_graph_trains_as_separate_launches_do(objective, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    graphed, plain = (trainer(plan, objective=objective, noise="weights", lr=0.01) for plan in (None, Plan()))
+    losses = [[run.fit(epoch, lambda step: None) for epoch in range(2)] for run in (graphed, plain)]
+    assert graphed.learner.graph
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    for part in ("model", "objective"):
+        found, expected = (getattr(run, part).state_dict() for run in (graphed, plain))
+        torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-3)
 
 
 @counted

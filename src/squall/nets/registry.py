@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import nn
 
 from squall.core.errors import InputError
@@ -20,7 +22,7 @@ MOST_DEPTH = 1202
 
 
 def build(name: str, *, classes: int, channels: int = 3, width: int = 16) -> nn.Module:
-    """A classifier of images in [0, 1]: "resnet20", "wrn-28-4", "wrn-34-10", other depths, or a library's.
+    """A classifier of images in [0, 1]: "resnet20", "resnet20-silu", "wrn-28-4", other depths, or a library's.
 
     Its weights are random. `channels` and `width`, that of the first layer, apply to Squall's own networks.
     """
@@ -28,9 +30,10 @@ def build(name: str, *, classes: int, channels: int = 3, width: int = 16) -> nn.
         module: Any = from_library(name, pretrained=False, any_head=True).module
         replace_head(module[1], classes)
         return module
-    if match := re.fullmatch(r"resnet(\d+)", name):
+    if match := re.fullmatch(r"resnet(\d+)(-silu)?", name):
         check_size(int(match[1]), width)
-        return ResNet(int(match[1]), classes=classes, channels=channels, width=width)
+        activation = F.silu if match[2] else torch.relu_
+        return ResNet(int(match[1]), classes=classes, channels=channels, width=width, activation=activation)
     if match := re.fullmatch(r"wrn-(\d+)-(\d+)", name):
         check_size(int(match[1]), width * int(match[2]))
         return WideResNet(int(match[1]), int(match[2]), classes=classes, channels=channels, width=width)

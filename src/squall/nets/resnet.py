@@ -1,5 +1,7 @@
 """The CIFAR ResNets of He et al. (2016), for images of any size and number of channels."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +9,8 @@ from torch import Tensor, nn
 from squall.core.errors import InputError
 from squall.nets.normalize import Normalize
 from squall.runtime import winograd
+
+Activation = Callable[[Tensor], Tensor]
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> nn.Conv2d:
@@ -59,17 +63,20 @@ class Block(nn.Module):
 
     fused = False
 
-    def __init__(self, inputs: int, outputs: int, stride: int, gain: float) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, gain: float, activation: Activation = torch.relu_
+    ) -> None:
         super().__init__()
         self.first = ConvNorm(inputs, outputs, stride)
         self.second = ConvNorm(outputs, outputs)
         nn.init.constant_(self.second.norm.weight, gain)
-        self.stride, self.added = stride, outputs - inputs
+        self.stride, self.added, self.activation = stride, outputs - inputs, activation
 
     def forward(self, x: Tensor) -> Tensor:
         first, second = self.first, self.second
         if (
             self.fused
+            and self.activation is torch.relu_
             and first.foldable()
             and second.foldable()
             and winograd.suits(x, first.conv.weight, None, self.stride, 1)
@@ -78,25 +85,33 @@ class Block(nn.Module):
         shortcut = x
         if self.stride > 1:
             shortcut = F.pad(F.avg_pool2d(x, 1, self.stride), (0, 0, 0, 0, 0, self.added))
-        return second(first(x).relu_()).add_(shortcut).relu_()
+        return self.activation(second(self.activation(first(x))).add_(shortcut))
 
 
 class ResNet(nn.Module):
     """Images `(N, channels, H, W)` in [0, 1] to logits `(N, classes)`. The three stages have 1, 2 and 4 `width`s."""
 
-    def __init__(self, depth: int = 20, *, classes: int = 10, channels: int = 3, width: int = 16) -> None:
+    def __init__(
+        self,
+        depth: int = 20,
+        *,
+        classes: int = 10,
+        channels: int = 3,
+        width: int = 16,
+        activation: Activation = torch.relu_,
+    ) -> None:
         super().__init__()
         if depth < 8 or depth % 6 != 2:
             raise InputError(f"depth={depth} is not that of a CIFAR ResNet; use 6n + 2, such as 8, 20 or 56")
-        self.normalize = centring(channels)
+        self.normalize, self.activation = centring(channels), activation
         self.stem = ConvNorm(channels, width)
         count = (depth - 2) // 6
         # A stage's blocks start by sharing one block's gain, or the loss spikes in the first steps of a deep network.
-        self.blocks = nn.Sequential(*(Block(*sizes, gain=1 / count) for sizes in stages(width, width, count)))
+        self.blocks = nn.Sequential(*(Block(*sizes, 1 / count, activation) for sizes in stages(width, width, count)))
         self.head = nn.Linear(4 * width, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(pooled(self.blocks(self.stem(self.normalize(images)).relu_())))
+        return self.head(pooled(self.blocks(self.activation(self.stem(self.normalize(images))))))
 
 
 def stages(inputs: int, width: int, blocks: int) -> list[tuple[int, int, int]]:

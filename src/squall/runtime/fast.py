@@ -27,6 +27,7 @@ class Plan:
     fold: bool = False
     compile: bool = False
     winograd: bool = False
+    graph: bool = False
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

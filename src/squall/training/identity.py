@@ -6,6 +6,7 @@ from typing import Any
 from squall.runtime import files
 from squall.runtime.identity import digest
 from squall.training.job import Job
+from squall.training.recipe import Recipe
 from squall.training.state import read_history
 from squall.training.trainer import Trainer, collapse
 
@@ -14,6 +15,9 @@ def run_settings(path: Path, job: Job, trainer: Trainer, limit: int | None) -> d
     stored = files.read_json(path / files.SETTINGS) if (path / files.SETTINGS).exists() else None
     layout = [(name, tuple(value.shape)) for name, value in job.model.state_dict().items()]
     settings = trainer.recipe.model_dump() | {"seed": trainer.seed, "limit": limit, "network": digest(repr(layout))}
+    if stored is not None:  # an earlier release had fewer settings, and ran as their defaults do
+        changed = trainer.recipe.model_dump(exclude_defaults=True)
+        settings = {k: v for k, v in settings.items() if k in stored or k in changed or k not in Recipe.model_fields}
     if stored is not None and "parts" not in stored:  # a folder of release 0.1.0, which kept less
         return settings | {"data": job.dataset.fingerprint()}
 

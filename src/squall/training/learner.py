@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from squall.defenses.barrage import Barrage
 from squall.models.checkpoints import split_barrage
+from squall.nets.registry import LIBRARIES
 from squall.nets.resnet import Block
 from squall.runtime import winograd
 from squall.runtime.calling import Model
 from squall.runtime.fast import DenseNoise, Plan, tuned
+from squall.runtime.graphs import Graphed
 from squall.runtime.memory import MicroBatches
 from squall.runtime.outputs import as_logits
 from squall.runtime.planner import plan_training
@@ -22,11 +25,21 @@ from squall.runtime.processes import ProcessGroup
 from squall.training.loader import Batch
 from squall.training.recipe import Recipe
 
+# IAAT changes its rule during a run, and L2L steps a second network, so neither repeats one sequence of kernels.
+CHANGING_OBJECTIVES = ("iaat", "l2l")
 
-def choose_plan(model: nn.Module, recipe: Recipe, images: Tensor, pixels: int, known: bool) -> Plan:
-    """`pixels` is the size of the whole job, and `known` says that Squall built the network, so that it compiles."""
-    compile = False if recipe.compile == "auto" and not known else recipe.compile
-    return plan_training(copy.deepcopy(split_barrage(model)[1]).eval(), images, pixels, recipe.precision, compile)
+
+def choose_plan(model: nn.Module, recipe: Recipe, images: Tensor, pixels: int, net: str | None) -> Plan:
+    """`pixels` is the size of the whole job. `net` names the network if Squall built it, so that it compiles."""
+    compile = False if recipe.compile == "auto" and net is None else recipe.compile
+    plan = plan_training(copy.deepcopy(split_barrage(model)[1]).eval(), images, pixels, recipe.precision, compile)
+    return replace(plan, graph=images.is_cuda and repeats_its_kernels(recipe, net))
+
+
+def repeats_its_kernels(recipe: Recipe, net: str | None) -> bool:
+    """Whether every step launches the same kernels. A stranger's code may draw in Python, which a graph freezes."""
+    own = net is not None and not net.startswith(LIBRARIES)
+    return own and not recipe.barrage and recipe.objective not in CHANGING_OBJECTIVES
 
 
 class Learner:
@@ -45,10 +58,11 @@ class Learner:
         # Watching every call costs a little, and Squall's own layers need no help.
         foreign = any(not type(m).__module__.startswith(("squall.", "torch.", "timm.")) for m in model.modules())
         self.noise = DenseNoise() if foreign and self.device.type == "cpu" and not plan.compile else None
+        self.graph: Graphed | None = None
         self.fast_net: Callable[[Tensor], Tensor] = self.net
         if plan.compile:
-            # On a GPU a small network waits for its kernels' launches, which CUDA graphs replay all at once.
-            mode = "reduce-overhead" if self.device.type == "cuda" else "default"
+            # Where the whole step cannot be one CUDA graph, the compiler makes each pass one.
+            mode = "reduce-overhead" if self.device.type == "cuda" and not plan.graph else "default"
             self.fast_net = torch.compile(self.net, mode=mode, dynamic=False)
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -90,6 +104,8 @@ class Learner:
         count = len(batch.images)
 
         def accumulate(first: slice) -> Tensor:
+            if self.plan.graph and first.stop >= count:
+                return self.replay(loss_of, batch, parameters)
             # A gradient that the backward pass made may lie in a CUDA graph's memory, which the next one writes over.
             for parameter in parameters:
                 parameter.grad = None if first.stop >= count else torch.zeros_like(parameter)
@@ -107,4 +123,19 @@ class Learner:
         optimizer.step()
         for parameter in parameters:
             parameter.grad = None
+        return loss
+
+    def replay(self, objective: Any, batch: Batch, parameters: list[Tensor]) -> Any:
+        """The loss, with its gradient in `parameters`, from one CUDA graph that holds the attack and all the passes."""
+
+        def step(*columns: Tensor) -> list[Tensor | None]:
+            for parameter in parameters:
+                parameter.grad = None
+            (loss := objective(Batch(*columns))).backward()
+            return [loss.detach(), *(parameter.grad for parameter in parameters)]
+
+        self.graph = self.graph or Graphed(step, batch, [*self.model.buffers(), *objective.buffers()])
+        loss, *gradients = self.graph(*batch)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
         return loss

@@ -95,10 +95,11 @@ def run(trainer: Trainer, folder: Folder | None, report: Callable[[Progress], No
             if folder:
                 folder.draw(stopped)
             raise Diverged(stopped)
-        history.append({"epoch": epoch + 1, "loss": loss} | trainer.measure(epoch))
-        history[-1] |= {"chosen": is_best(trainer), "seconds": round(time.monotonic() - start, 2)}
-        if history[-1]["chosen"]:
-            trainer.state.choose()
+        with trainer.average.applied():
+            history.append({"epoch": epoch + 1, "loss": loss} | trainer.measure(epoch))
+            history[-1] |= {"chosen": is_best(trainer), "seconds": round(time.monotonic() - start, 2)}
+            if history[-1]["chosen"]:
+                trainer.state.choose()
         if folder:
             folder.commit()
             if time.monotonic() - drawn > CURVES_SECONDS:

@@ -226,6 +226,22 @@ class Fast(Objective):
         return F.cross_entropy(self.learner(attacked), batch.labels)
 
 
+class NoisyFgsm(Objective):
+    """N-FGSM (de Jorge et al.): one step of a radius from a random start within two, and no projection."""
+
+    START_RADII = 2
+
+    def forward(self, batch: Batch) -> Tensor:
+        images, labels, _ = batch
+        noise, step = self.START_RADII * self.recipe.eps, self.recipe.step_size or self.recipe.eps
+        # As a tensor, since a radius that the user gives may not exceed the range of the pixels, and these may.
+        near, reach = (replace(self.threat, eps=images.new_full((len(images),), eps)) for eps in (noise, noise + step))
+        with self.learner.frozen():
+            source = Backprop(self.learner, cross_entropy, self.recipe.draws)
+            attacked = ascend(source, Steepest(step), reach, images, labels, steps=1, start=near.start(images))
+        return F.cross_entropy(self.learner(attacked), labels)
+
+
 class AdvRT(Objective):
     """Cross-entropy of the mean softmax over `draws` draws, under PGD on the same loss (Sitawarin et al.)."""
 
@@ -265,6 +281,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "iaat": Iaat,
     "l2l": L2l,
     "fast": Fast,
+    "nfgsm": NoisyFgsm,
     "advrt": AdvRT,
     "adapt": Adapt,
 }

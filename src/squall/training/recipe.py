@@ -47,7 +47,9 @@ class Recipe(BaseModel):
     barrage: Whole | tuple[Whole, Whole] = 0
     exclude: tuple[str, ...] = ()
 
-    objective: Literal["clean", "pgd", "half", "trades", "mart", "mma", "iaat", "l2l", "fast", "advrt", "adapt"] = "pgd"
+    objective: Literal[
+        "clean", "pgd", "half", "trades", "mart", "mma", "iaat", "l2l", "fast", "nfgsm", "advrt", "adapt"
+    ] = "pgd"
     norm: Literal["linf", "l2"] = "linf"
     eps: Amount = 8 / 255
     steps: Count = 7
@@ -66,6 +68,7 @@ class Recipe(BaseModel):
     weight_decay: Amount = 1e-4
     factor_decay: Amount = 0.0
     clip: Amount = 0.0
+    average: Share = 0.0
 
     epochs: Count = 30
     batch_size: Count = 128

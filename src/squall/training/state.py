@@ -29,6 +29,7 @@ class State:
     model: nn.Module
     objective: nn.Module
     optimizers: Sequence[Optimizer]
+    average: dict[str, Tensor]  # of the weights; empty unless the recipe asks for one
     history: list[dict[str, Any]] = field(default_factory=list)  # a row of metrics for each finished epoch
     chosen: dict[str, Tensor] = field(default_factory=dict)  # the weights of the best epoch so far
 
@@ -37,6 +38,7 @@ class State:
 
     def write(self, path: Path) -> None:
         parts = {"model": self.model.state_dict(), "objective": self.objective.state_dict(), "chosen": self.chosen}
+        parts["average"] = self.average
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
         for number, optimizer in enumerate(optimizers):
             parts |= {f"optimizer{number}/{index}": slots for index, slots in optimizer["state"].items()}
@@ -52,6 +54,8 @@ class State:
         self.history, self.chosen = notes["history"], under("chosen", tensors)
         self.model.load_state_dict(under("model", tensors))
         self.objective.load_state_dict(under("objective", tensors))
+        for name, value in self.average.items():
+            value.copy_(tensors[f"average/{name}"])
         for number, (optimizer, groups) in enumerate(zip(self.optimizers, notes["groups"], strict=True)):
             slots: dict[int, dict[str, Tensor]] = defaultdict(dict)
             for key, value in under(f"optimizer{number}", tensors).items():

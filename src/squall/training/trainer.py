@@ -16,6 +16,7 @@ from squall.losses import cross_entropy
 from squall.runtime.fast import Plan
 from squall.runtime.processes import ProcessGroup
 from squall.runtime.seeding import seeded
+from squall.training.average import Average
 from squall.training.job import Job
 from squall.training.learner import Learner, choose_plan
 from squall.training.loader import DataDigests, Loader, augment, split
@@ -60,12 +61,14 @@ class Trainer:
         first = next(self.training.batches(torch.arange(self.size), self.size)).images
         passes = 1 if recipe.objective in ("clean", "adapt") else 1 + recipe.steps * recipe.draws
         pixels = recipe.epochs * self.steps * passes * first[:, 0].numel()
-        plan = plan or choose_plan(self.model, recipe, first, pixels, known=job.architecture.net is not None)
+        plan = plan or choose_plan(self.model, recipe, first, pixels, job.architecture.net)
         self.learner = Learner(self.model, recipe, plan, group)
         self.optimizer = make_optimizer(self.model, recipe)
         self.objective = OBJECTIVES[recipe.objective](recipe, self.learner, len(self.training), first.shape[1])
         self.objective.to(group.device)
-        self.state = State(self.model, self.objective, [self.optimizer, *self.objective.optimizers])
+        self.average = Average(self.model, recipe.average * recipe.epochs * self.steps)
+        optimizers = [self.optimizer, *self.objective.optimizers]
+        self.state = State(self.model, self.objective, optimizers, self.average.mean)
         group.broadcast([*self.model.state_dict().values(), *self.objective.state_dict().values()])
 
     def is_finished(self) -> bool:
@@ -87,6 +90,7 @@ class Trainer:
                 batch = batch._replace(images=augment(batch.images, recipe.shift, recipe.flip))
                 total += self.learner.descend(self.objective, batch, self.optimizer)
                 self.objective.after_step(batch)
+                self.average.update(epoch * self.steps + step)
                 if step % LOSS_CHECK_STEPS == 0 and self.diverged(total / step):
                     return math.inf
                 on_step(step)
@@ -97,7 +101,7 @@ class Trainer:
         """Make what each process has kept for itself the same on all, so that the leader's state is the whole run's."""
         for rows in self.objective.buffers(recurse=False):
             self.group.merge_rows(rows, mine)
-        self.group.broadcast([*self.model.buffers(), *self.objective.buffers()])
+        self.group.broadcast([*self.model.buffers(), *self.objective.buffers(), *self.average.mean.values()])
 
     def mean(self, value: Tensor) -> float:
         return float(self.group.sum(value)) / self.group.size
