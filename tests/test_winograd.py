@@ -13,7 +13,7 @@ from squall.runtime.seeding import seeded
 from squall.training.learner import Learner
 from squall.training.recipe import read_recipe
 
-needs_kernels = pytest.mark.skipif(not winograd.available(), reason="needs AVX-512 without AMX")
+needs_kernels = pytest.mark.skipif(not winograd.available(), reason="needs AVX2 or AVX-512, without AMX")
 IMAGES = torch.rand(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
 

@@ -9,7 +9,7 @@ import torch
 import squall
 from squall.experiments import EXPERIMENTS, cost, reproduce
 from squall.experiments.catalogue import papers
-from squall.experiments.cni import CONTROL, MAIN_ROWS
+from squall.experiments.cni import MAIN_ROWS
 from squall.experiments.parts import SCALES, Scale, Training
 from squall.experiments.splits import Splits
 from squall.experiments.tables import accuracies, estimate_in, mean_over_images, settings
@@ -53,20 +53,18 @@ def test_paper_has_the_published_settings():
     splits = {(row.setup.members, row.setup.k) for row in rows("bart-width-depth", "paper")}
     assert splits == {(members, k) for members in range(1, 17) for k in range(1, 17) if 3 <= members * k <= 16}
     for name in ("cni-placement", "cni-wide-cifar10", "cni-wide-cifar100"):
-        for row in (row for row in rows(name, "paper") if row.label != CONTROL):
+        for row in rows(name, "paper"):
             assert row.setup.model.recipe == read_recipe(row.setup.model.name) and row.setup.model.limit is None
             assert row.attack.steps == row.setup.model.recipe.steps or row.label == "L2L"
 
 
-def test_small_gives_about_half_of_its_time_to_three_equal_rows_of_three_seeds():
-    main = [row.setup.model for row in rows("cni-placement", "small") if row.label in MAIN_ROWS]
-    assert Counter((run.seed, run.start.seed) for run in main) == {(0, 0): 3, (1, 1): 3, (2, 2): 3}
-    assert (
-        len({(run.recipe.epochs, run.recipe.schedule, run.recipe.lr, run.limit, run.start.recipe) for run in main}) == 1
-    )
-    total = cost.estimate(EXPERIMENTS.values(), Scale("small")).hours
-    shared_once = dict(job for run in main for job in cost.trainings(run))
-    assert total < 10 and 0.4 < sum(spent.hours for spent in shared_once.values()) / total < 0.6
+def test_smalls_main_rows_differ_in_their_noise_alone_and_are_long_enough_to_answer():
+    main = [row for row in rows("cni-placement", "small") if row.label in MAIN_ROWS]
+    assert {(row.setup.images, row.attacked.images) for row in main} == {(2000, 10_000)}
+    assert {(row.setup.model.start, row.setup.model.limit) for row in main} == {(None, None)}
+    (recipe,) = {row.setup.model.recipe.model_copy(update={"noise": "none", "rank": 0, "about": ""}) for row in main}
+    assert (recipe.epochs, recipe.objective, recipe.steps) == (50, "half", 7)
+    assert 15 < cost.estimate(EXPERIMENTS.values(), Scale("small")).hours < 40
     assert {row.setup.model.length for row in rows("cni-wide-cifar100", "small")} == {"token"}
 
 

@@ -1,6 +1,7 @@
 """All the experiments at `smoke`, in one parent folder, so that they share their models."""
 
 import csv
+import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -51,7 +52,8 @@ def test_each_line_gives_the_figures_of_the_audits_that_it_names(name, table, pa
         (attack,) = paper.settings["attacks"]
         assert f"draws={row.attack.draws}" in attack and not paper.settings["repair"]
         assert not audit.settings["attacks"] and audit.settings["repair"]
-        assert paper.settings["data"] == audit.settings["data"]
+        assert (paper.settings["data"] == audit.settings["data"]) == (not row.images)
+        assert int(line["paper_images"]) == row.attacked.images
         assert paper.threat.eps == audit.threat.eps == pytest.approx(int(line["radius"]) / 255)
         assert (paper.settings["parts"]["model"] != audit.settings["parts"]["model"]) == row.needs_surrogates
         assert audit.random == (bool(row.setup.k) or row.setup.model.recipe.noise != "none")
@@ -85,13 +87,14 @@ def test_published_percentages_become_shares(table):
 
 
 def test_a_line_names_the_run_that_its_model_went_on_from(table):
-    assert {(line["start_recipe"], line["start_epochs"]) for line in table("cni-rank")} == {("fast-resnet20", "1")}
+    assert {(line["start_recipe"], line["start_epochs"]) for line in table("cni-rank")} == {("pni-w-resnet20", "1")}
 
 
 def test_experiments_share_models_and_audits(table, parent):
     placed = next(line for line in table("cni-placement") if line["model"] == "CNI-W")
     assert {line["audit_folder"] for line in table("cni-steps")} == {placed["audit_folder"]}
-    assert len(list((parent / "squall-store" / "models").glob("cni-w-resnet20-seed0-*"))) == 1
+    table("cni-black-box")
+    assert len(list((parent / "squall-store" / "models").glob("half-resnet20-seed0-*"))) == 1
 
 
 def test_a_second_run_does_only_what_is_missing(table, parent):
@@ -102,6 +105,17 @@ def test_a_second_run_does_only_what_is_missing(table, parent):
     (parent / "cni-radius" / "table.csv").unlink()
     assert table("cni-radius") == before
     assert [path for path, stamp in stamps(store).items() if stamp != earlier[path]] == [lost]
+
+
+def test_a_store_that_has_moved_trains_nothing_again(table, parent, tmp_path):
+    table("cni-rank")
+    moved = shutil.copytree(parent / "squall-store" / "models", tmp_path / "models").parent
+    runner, before = (
+        Runner(str(parent / "data.npz"), Scale("smoke"), 0, moved, torch.device("cpu"), print),
+        stamps(moved),
+    )
+    runner.words(EXPERIMENTS["cni-rank"].rows(runner.scale)[1].setup.model)
+    assert stamps(moved) == before != {}
 
 
 def test_a_piece_of_work_belongs_to_one_process_at_a_time(tmp_path):

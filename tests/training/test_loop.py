@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import squall
 from squall.nets.registry import build
 from squall.runtime import files
 from squall.runtime.fast import Plan
+from squall.training.job import prepare
 from squall.training.learner import choose_plan
 from squall.training.loop import Diverged
 from squall.training.recipe import read_recipe
@@ -43,6 +45,39 @@ def test_batch_norm_can_keep_its_statistics_and_still_learn(net, few, quick):
     assert torch.equal(norm.running_var, net[1].running_var) and not torch.equal(norm.weight, net[1].weight)
 
 
+def test_the_average_is_what_is_kept_and_training_goes_on_from_its_own_weights(net, few, quick):
+    def run(average):
+        steps = []
+        hook = register_optimizer_step_post_hook(lambda o, *_: steps.append(o.param_groups[0]["params"][0].clone()))
+        model = squall.train(net, few, **quick, average=average, validation=0)
+        hook.remove()
+        return model[0].weight, torch.stack(steps)
+
+    (last, plain_steps), (averaged, steps) = run(0), run(0.5)
+    assert torch.equal(steps, plain_steps) and torch.equal(last, steps[-1]) and len(steps) == 6
+    expected = steps[:3].mean(0)
+    for step in steps[3:]:
+        expected = expected + (step - expected) / 3
+    torch.testing.assert_close(averaged, expected)
+
+
+def test_a_run_that_goes_on_from_another_keeps_its_learned_noise(few, quick, tmp_path, no_curves):
+    first = squall.train(None, few, "cni-w-resnet20", net="resnet8", rank=1, out=tmp_path, **quick)
+    second = prepare(None, few, read_recipe("cni-w-resnet20", net=str(tmp_path), rank=2)).model
+    for earlier, later in zip(first.noises().values(), second.noises().values(), strict=True):
+        assert torch.equal(later.diagonal, earlier.diagonal) and torch.equal(later.factor[:1], earlier.factor)
+        assert later.diagonal.std() > 0 and later.factor[1].any()
+
+
+def test_a_run_of_a_release_with_fewer_settings_is_the_same_job(net, few, quick, tmp_path, no_curves):
+    squall.train(net, few, out=tmp_path, **quick)
+    stored = files.read_json(tmp_path / files.SETTINGS)
+    files.write_json(tmp_path / files.SETTINGS, {key: value for key, value in stored.items() if key != "average"})
+    squall.train(net, few, out=tmp_path, **quick)
+    with pytest.raises(squall.InputError, match="average"):
+        squall.train(net, few, out=tmp_path, average=0.5, **quick)
+
+
 class Killed(BaseException):
     pass
 
@@ -59,7 +94,7 @@ def kill_after(step):
     "settings",
     [
         {"objective": "half", "noise": "both", "optimizer": "ranger", "batch_size": 24},
-        {"objective": "mma"},
+        {"objective": "mma", "average": 0.3},
         {"objective": "iaat", "precision": "bfloat16"},
         {"objective": "l2l", "attacker_width": 2},
         {"objective": "adapt", "barrage": (0, 2), "exclude": ["denoise", "zoom"], "optimizer": "adamw"},
@@ -207,7 +242,7 @@ class Delicate(nn.Module):
 def test_the_plan_uses_only_what_the_hardware_has_and_the_model_survives(make, hardware, expected, monkeypatch):
     monkeypatch.setattr("squall.runtime.planner.has_fast_bfloat16", lambda device: hardware)
     monkeypatch.setattr("squall.runtime.winograd.available", lambda: False)
-    assert choose_plan(make(), read_recipe(), torch.rand(32, 3, 32, 32), pixels=10**12, known=True) == expected
+    assert choose_plan(make(), read_recipe(), torch.rand(32, 3, 32, 32), pixels=10**12, net="resnet8") == expected
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,14 @@ def test_any_channels_and_size(name, shape):
     assert build(name, classes=3, channels=shape[0], width=3)(torch.rand(2, *shape)).shape == (2, 3)
 
 
+@pytest.mark.parametrize(("name", "smooth"), [("resnet8", False), ("resnet8-silu", True)])
+def test_the_name_chooses_the_activation(name, smooth):
+    with torch.profiler.profile() as profile:
+        build(name, classes=3, width=2)(torch.rand(2, 3, 8, 8))
+    called = {event.name for event in profile.events()}
+    assert ("aten::silu" in called, "aten::relu_" in called) == (smooth, not smooth)
+
+
 def test_folding_changes_neither_value_nor_gradient_and_yields_to_hooks():
     layer, x = ConvNorm(2, 3, stride=2), torch.rand(4, 2, 5, 5, requires_grad=True)
     for value in (layer.norm.weight, layer.norm.bias, layer.norm.running_mean, layer.norm.running_var):

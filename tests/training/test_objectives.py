@@ -68,6 +68,17 @@ def test_the_loss_is_its_formula(name, settings, formula):
     assert objective(name, **settings)(BATCH).item() == pytest.approx(sum(map(formula, MARGINS)) / 3, abs=1e-5)
 
 
+def test_noisy_fgsm_steps_a_radius_from_within_two_and_is_not_projected():
+    model, seen = linear(), []
+    model.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].detach()))
+    batch = Batch(*(torch.cat([column] * 50) for column in BATCH))
+    objective("nfgsm", model)(batch)
+    start, end = seen
+    assert 1.9 * EPS < (start - batch.images).abs().max() <= 2 * EPS + 1e-6
+    against_label = (1 - 2 * batch.labels[:, None]) * torch.tensor([1, -1])
+    torch.testing.assert_close((end - start).flatten(1), EPS * against_label)
+
+
 def test_fast_fgsm_takes_one_step_of_a_radius_and_a_quarter_in_train_mode():
     model, seen = linear(), []
     model.register_forward_pre_hook(lambda module, inputs: seen.append((module.training, inputs[0].detach())))

@@ -1,6 +1,7 @@
 """Learned Gaussian noise in weights or activations: coloured (CNI; Zheltonozhskii et al., 2020) or white (PNI)."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -62,13 +63,28 @@ class Gaussian(nn.Module):
             noise.addmm_(mixture, self.factor, alpha=GAIN)  # in place, so autocast does not convert V on each call
         return tensors + noise.view(tensors.shape).to(tensors.dtype)
 
-    @torch.no_grad()
     def size(self) -> float:
         """The noise's root mean square, over the standard deviation that its tensor last had in training."""
-        variance = self.diagonal.square().mean()
-        if self.factor is not None and self.last_spread > 0:
-            variance = variance + (GAIN * self.factor / self.last_spread).square().sum(0).mean()
-        return float(variance.sqrt())
+        return math.hypot(*self.parts())
+
+    @torch.no_grad()
+    def parts(self) -> tuple[float, float]:
+        """The `size` of the white part, and that of the coloured part."""
+        white = float(self.diagonal.square().mean().sqrt())
+        if self.factor is None or not self.last_spread > 0:
+            return white, 0.0
+        return white, float((GAIN * self.factor / self.last_spread).square().sum(0).mean().sqrt())
+
+    @torch.no_grad()
+    def inherit(self, earlier: "Gaussian") -> None:
+        """Start from what the noise of the same tensor has learned, as far as this one has room for it."""
+        if earlier.shape != self.shape:
+            return
+        fits = len(earlier.diagonal) <= len(self.diagonal)
+        self.diagonal.copy_(earlier.diagonal if fits else earlier.diagonal.square().mean().sqrt())
+        if self.factor is not None and earlier.factor is not None:
+            rank = min(len(self.factor), len(earlier.factor))
+            self.factor[:rank] = earlier.factor[:rank]
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, rank={0 if self.factor is None else len(self.factor)}"
@@ -169,6 +185,11 @@ def inject_noise(
     if example is None:
         raise InputError(f"into={into!r} needs the size of each layer's output; pass example=images[:1]")
     return Noisy(net, weights, output_noises(net, example, rank, per_layer))
+
+
+def noises_in(model: nn.Module) -> dict[str, Gaussian]:
+    """The injected noises anywhere in `model`, by name."""
+    return {name: noise for part in model.modules() if isinstance(part, Noisy) for name, noise in part.noises().items()}
 
 
 def weight_names(net: nn.Module) -> list[str]:

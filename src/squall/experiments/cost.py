@@ -38,13 +38,14 @@ def jobs(experiment: Experiment, row: Row, scale: Scale) -> Iterator[tuple[Hasha
         steps, size = scale.surrogates
         hours = len(transforms.names()) * steps * size * 1.5 * SURROGATE * area(setup.model) / 3.6e6
         yield "surrogates", Cost(0, hours)
-    calls = setup.images * setup.members
-    yield (setup, row.attack, row.needs_surrogates), passing(setup.model, calls * row.attack.passes, k, row.learned)
+    attack, calls = (row.attacked, row.attack, row.needs_surrogates), row.attacked.images * setup.members
+    yield attack, passing(setup.model, calls * row.attack.passes, k, row.learned)
     if experiment.measures == "accuracy":
         effort = EFFORTS[scale.effort].budget
-        yield (setup, row.attack, row.needs_surrogates, "scoring"), passing(setup.model, calls * OVERHEAD, k)
+        yield (*attack, "scoring"), passing(setup.model, calls * OVERHEAD, k)
         # A barrage's gradient is so noisy that the audit tends to spend all that it may.
-        yield setup, passing(setup.model, calls * (OVERHEAD + (effort.most_steps if k else effort.steps)), k)
+        steps = effort.most_steps if k else effort.steps
+        yield setup, passing(setup.model, setup.images * setup.members * (OVERHEAD + steps), k)
 
 
 def trainings(run: Model | None) -> Iterator[tuple[Hashable, Cost]]:

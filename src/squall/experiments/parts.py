@@ -1,7 +1,7 @@
 """What an experiment is declared from. These are plain values, and equal ones stand for work that is done once."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from squall.attacks import Attack
@@ -60,7 +60,7 @@ class Scale:
     @property
     def surrogates(self) -> tuple[int, int]:
         """The steps and the batch size that each surrogate trains with."""
-        return self.pick((1, 2), (200, 16), (1000, 32))
+        return self.pick((1, 2), (1000, 32), (1000, 32))
 
     def training(self, name: str, length: Length, seed: int = 0, **settings: Any) -> Training:
         """The built-in recipe `name`: shrunk to almost nothing, cut to `length`, or as it stands."""
@@ -111,6 +111,7 @@ class Row:
     Attributes:
         learned: Follow the surrogates' gradients through the barrage.
         published: The key of the paper's figures.
+        images: How many images meet the paper's attack, if more than meet the audit.
     """
 
     label: str
@@ -118,6 +119,12 @@ class Row:
     attack: Attack | TransferFrom
     learned: bool = False
     published: str = ""
+    images: int = 0
+
+    @property
+    def attacked(self) -> Setup:
+        """The setup of the paper's attack."""
+        return replace(self.setup, images=max(self.images, self.setup.images))
 
     @property
     def attack_name(self) -> str:

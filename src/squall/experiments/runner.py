@@ -3,7 +3,7 @@
 import hashlib
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -54,12 +54,17 @@ class Runner:
             self.known[key] = make()
         return self.known[key]
 
+    def path(self, kind: str, name: str, *causes: object) -> Path:
+        return self.store / kind / f"{name}-{hashlib.sha256(repr(causes).encode()).hexdigest()[:12]}"
+
     @contextmanager
-    def folder(self, kind: str, name: str, *causes: object) -> Iterator[Path]:
-        """The folder of this piece of work. Another process that wants it waits for the end of the block."""
-        name = f"{name}-{hashlib.sha256(repr(causes).encode()).hexdigest()[:12]}"
-        with FileLock(self.store / LOCKS / f"{kind}-{name}"):
-            yield self.store / kind / name
+    def locked(self, folder: Path) -> Iterator[Path]:
+        """Another process that wants this piece of work waits for the end of the block."""
+        with FileLock(self.store / LOCKS / f"{folder.parent.name}-{folder.name}"):
+            yield folder
+
+    def folder(self, kind: str, name: str, *causes: object) -> AbstractContextManager[Path]:
+        return self.locked(self.path(kind, name, *causes))
 
     def splits(self, model: Model) -> Splits:
         """The data, at the input size and with the classes of `model`."""
@@ -89,15 +94,20 @@ class Runner:
         """What `open_model` takes: for a run, its folder, once it is trained to the end."""
         return model if isinstance(model, str) else self.once(("run", model), lambda: str(self.trained(model)))
 
+    def place(self, run: Training) -> Path:
+        """The run's folder. Its name holds no path, so that a store can be moved."""
+        start = self.place(run.start).name if isinstance(run.start, Training) else run.start
+        causes = run.recipe.model_dump(exclude_defaults=True), start, run.limit, self.splits(run).train.fingerprint()
+        return self.path("models", f"{run.name}-seed{self.seed + run.seed}", *causes)
+
     def trained(self, run: Training) -> Path:
         recipe = run.recipe.model_copy(update={"net": self.words(run.start)}) if run.start else run.recipe
         images, seed = self.splits(run).train, self.seed + run.seed
-        causes = recipe.model_dump(), run.limit, images.fingerprint()
 
         def show(state: Any) -> None:
             self.progress(f"Training {run.name}, {state.step / state.steps:.0%}")
 
-        with self.folder("models", f"{run.name}-seed{seed}", *causes) as folder:
+        with self.locked(self.place(run)) as folder:
             if len(read_history(folder)) < recipe.epochs:  # going on with a finished run would still read all the data
                 train(None, images, recipe, out=folder, seed=seed, limit=run.limit, device=self.device, progress=show)
         return folder
@@ -134,7 +144,7 @@ class Runner:
             attack = Transfer(attack.steps, attack.draws, source=source, smoothing=attack.smoothing)
         effort = self.scale.pick("quick", "standard", "standard")  # it sets only the scoring draws here
         name = type(attack).__name__.lower()
-        return self.audited(row.setup, name, row.needs_surrogates, effort, attack)
+        return self.audited(row.attacked, name, row.needs_surrogates, effort, attack)
 
     def audited(self, setup: Setup, name: str, learned: bool, effort: str, attack: Attack | None = None) -> Result:
         images = self.images(setup)

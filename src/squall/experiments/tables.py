@@ -13,6 +13,7 @@ from squall.experiments.parts import Row, Scale, Training
 from squall.runtime import files
 
 Line = dict[str, Any]
+RETRIES = 10
 
 
 def settings(row: Row) -> Line:
@@ -37,13 +38,14 @@ def training(row: Row, words: str, scale: Scale) -> Line:
 
 
 def accuracies(paper: Result, audit: Result) -> Line:
-    estimates = {"clean": audit.clean, "clean_top5": audit.top5.get("clean")}
+    estimates = {"clean": audit.clean, "clean_top5": audit.top5.get("clean"), "retries": audit.with_retries(RETRIES)}
     for name, result in (("paper", paper), ("audit", audit)):
         estimates |= {name: result.robust, f"{name}_top5": result.top5.get("robust"), f"{name}_success": result.success}
     line = {
         key: value for name, estimate in estimates.items() if estimate for key, value in estimate.columns(name).items()
     }
-    return line | {"trusted": audit.trusted, "images": audit.settings["images"], "hardware": audit.about["hardware"]}
+    counts = {"images": audit.settings["images"], "paper_images": paper.settings["images"]}
+    return line | {"trusted": audit.trusted, **counts, "hardware": audit.about["hardware"]}
 
 
 def statistics(found: GradientStatistics, of: str) -> Line:

@@ -12,6 +12,7 @@ from squall.core.errors import InputError
 from squall.core.validation import check_classes
 from squall.data import Resize
 from squall.defenses.barrage import barrages_in
+from squall.defenses.noise import noises_in
 from squall.models import checkpoints, open_model
 from squall.models.attributes import as_classifier, check_class_order, native_size
 from squall.models.checkpoints import Architecture
@@ -44,6 +45,9 @@ class Job:
 def prepare(model: nn.Module | None, data: Any, recipe: Recipe) -> Job:
     """New weights and the noise's start are drawn from torch's generator."""
     name, width, given = starting_point(model, recipe)
+    learned = {}
+    if model is None and given and not recipe.net.startswith(registry.LIBRARIES):  # an earlier run
+        learned, given = noises_in(given.module), replace(given, module=checkpoints.undefended(given.module))
     resize = given.resize if given else None
     if recipe.size:
         resize = replace(resize, size=(recipe.size,) * 2) if resize else Resize((recipe.size,) * 2)
@@ -84,8 +88,12 @@ def prepare(model: nn.Module | None, data: Any, recipe: Recipe) -> Job:
         "classes": classes if classes and len(classes) == outputs else None,
         "resize": asdict(resize) if resize else None,
     }
+    defended = architecture.defend(net, example)
+    for place, noise in noises_in(defended).items():
+        if place in learned:
+            noise.inherit(learned[place])
     return Job(
-        architecture.defend(net, example),
+        defended,
         architecture,
         dataset,
         notes,
@@ -107,7 +115,7 @@ def starting_point(model: nn.Module | None, recipe: Recipe) -> tuple[str | None,
         return recipe.net, recipe.width, registry.from_library(recipe.net, recipe.pretrained, recipe.head == "new")
     if ((folder := Path(recipe.net).expanduser()) / files.SETTINGS).is_file():
         earlier, run = checkpoints.read_architecture(folder), open_model(str(folder))
-        return earlier.net, earlier.width, replace(run, module=checkpoints.undefended(run.module))
+        return earlier.net, earlier.width, run
     if recipe.objective == "adapt":
         raise InputError(f"net={recipe.net!r} is untrained, so it cannot teach; set net to timm:NAME or a run's folder")
     return recipe.net, recipe.width, None

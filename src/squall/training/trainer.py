@@ -11,7 +11,7 @@ from squall.attacks.gradients import Backprop
 from squall.attacks.loop import ascend
 from squall.attacks.rules import Steepest
 from squall.core.errors import InputError
-from squall.defenses.noise import Noisy
+from squall.defenses.noise import noises_in
 from squall.losses import cross_entropy
 from squall.runtime.fast import Plan
 from squall.runtime.processes import ProcessGroup
@@ -119,9 +119,8 @@ class Trainer:
                 row |= self.accuracy(self.validation, len(self.validation), self.recipe.validation_steps)
             if self.recipe.guard:
                 row["guard"] = self.accuracy(self.training, self.size * self.group.size, GUARD_STEPS)["attacked"]
-        for noisy in self.model.modules():
-            if isinstance(noisy, Noisy):
-                row.setdefault("noise", {}).update({name: noise.size() for name, noise in noisy.noises().items()})
+        if noises := noises_in(self.model):
+            row["noise"] = {name: noise.size() for name, noise in noises.items()}
         if (radii := getattr(self.objective, "radii", None)) is not None:
             row["radius"] = float(radii.mean())
         return row

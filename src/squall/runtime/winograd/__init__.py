@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from squall.runtime.jit import in_parallel, team
 
 NO_BIAS = np.empty(0, np.float32)
-# The channels that one AVX-512 register holds.
+# The channels that one AVX-512 register holds, or two of AVX2.
 LANES = 16
 # Transformed filters are read again for every group of tiles, and so must stay in the processor's last cache.
 MOST_FILTER_BYTES = 8 << 20
@@ -23,7 +23,11 @@ MOST_FILTER_BYTES = 8 << 20
 @cache
 def available() -> bool:
     """Whether the kernels run here, and are the faster way. AMX's direct convolutions would outrun them."""
-    if torch.backends.cpu.get_cpu_capability() != "AVX512" or torch.cpu._is_amx_tile_supported() or team() is None:
+    if (
+        torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512")
+        or torch.cpu._is_amx_tile_supported()
+        or team() is None
+    ):
         return False
     settings = import_module("numba").config  # importing Numba is slow
     return not (settings.DISABLE_JIT or settings.CPU_NAME or settings.CPU_FEATURES) and bool(settings.ENABLE_AVX)

@@ -8,12 +8,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from squall.runtime.jit import helper, kernel
 from squall.runtime.winograd import LANES
 from squall.runtime.winograd.vectors import add_product, full, gated, gather, load, paired, per_word, prefetch, store
 
 GROUP, PRODUCTS = 16, 16
+# AVX2 has room for the sums of only four tiles at a time.
+NARROW = torch.backends.cpu.get_cpu_capability() == "AVX2"
 # From one product's numbers to the next, in a scratch array of shape (channels / LANES, PRODUCTS, GROUP, LANES).
 PLANE = GROUP * LANES
 
@@ -160,6 +163,19 @@ def multiply(inputs: np.ndarray, filters: np.ndarray, block: int, product: int, 
 
 
 @inlined
+def multiply_narrow(inputs: np.ndarray, filters: np.ndarray, block: int, product: int, sums: np.ndarray) -> None:
+    """`multiply` in float32, for four tiles at a time."""
+    count, zero = filters.shape[2], full(0)
+    for first in range(0, PLANE, 4 * LANES):
+        totals = (zero, zero, zero, zero)
+        for source in range(count // LANES):
+            for word in range(LANES):
+                weights = load(filters, ((block * PRODUCTS + product) * count + source * LANES + word) * LANES)
+                totals = add_four(totals, weights, inputs, (source * PRODUCTS + product) * PLANE + first + word)
+        store_four(sums, product * PLANE + first, LANES, totals)
+
+
+@inlined
 def sum_row(sums: np.ndarray, at: int) -> Any:
     a, b = load(sums, at), load(sums, at + PLANE)
     return times_a(a, b, load(sums, at + 2 * PLANE), load(sums, at + 3 * PLANE))
@@ -233,5 +249,8 @@ def convolve_group(
                 prefetch(x, ahead * x.shape[3] + at)
                 prefetch(out, ahead * out.shape[3] + at)
                 prefetch(extra, ahead * out.shape[3] + at)
-            multiply(inputs, filters, block, product, sums)
+            if NARROW:
+                multiply_narrow(inputs, filters, block, product, sums)
+            else:
+                multiply(inputs, filters, block, product, sums)
         transform_outputs(sums, corners, block, ending, out)

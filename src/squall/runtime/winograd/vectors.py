@@ -1,4 +1,4 @@
-"""A Numba type for one AVX-512 register of 16 floats, since the compiler does not keep a block of sums in registers.
+"""A Numba type for 16 floats in registers, since the compiler does not keep a block of sums there by itself.
 
 An index counts the elements of a contiguous array, whatever its shape. An int16 array holds bfloat16.
 """
