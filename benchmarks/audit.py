@@ -19,6 +19,7 @@ from harness import publish, timed
 
 import squall
 from squall.models import open_model
+from squall.runtime.fast import has_fast_bfloat16
 from squall.runtime.randomness import randomness
 from squall.runtime.seeding import seeded
 
@@ -37,7 +38,8 @@ def measure(spec: str, given: argparse.Namespace) -> list[dict]:
 
     without_bfloat16 = patch("squall.runtime.planner.has_fast_bfloat16", lambda device: False)
     attacks = {"squall standard": partial(audit, "standard")}
-    attacks |= {} if thorough else {"squall standard, float32": without_bfloat16(lambda: audit("standard"))}
+    if has_fast_bfloat16(images.device) and not thorough:
+        attacks["squall standard, float32"] = without_bfloat16(lambda: audit("standard"))
     attacks |= {"squall thorough": partial(audit, "thorough")} if thorough else {}
     if randomness(model, images[:2]) == "fresh":
         attacks["AutoAttack rand"] = partial(peers.autoattack, model, images, labels, eps, "rand")

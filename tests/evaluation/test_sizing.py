@@ -73,6 +73,6 @@ def test_every_process_gets_a_batch():
 def test_a_long_audit_says_how_long_it_will_take(monkeypatch, caplog):
     squall.audit(NET, IMAGES, LABELS, threat=squall.Linf(0.01), effort="quick")
     assert not caplog.text
-    monkeypatch.setattr(sizing, "LONG", 0)
+    monkeypatch.setattr("squall.runtime.progress.LONG", 0)
     squall.audit(NET, IMAGES, LABELS, threat=squall.Linf(0.01), effort="quick")
     assert "will take roughly" in caplog.text

@@ -73,6 +73,22 @@ def test_shared_work_is_priced_once():
     assert cost.estimate(both, Scale("small")) == cost.estimate(both[:1], Scale("small"))
 
 
+def test_a_run_says_first_what_the_work_that_is_left_will_cost_on_its_device(tmp_path, monkeypatch, caplog):
+    data = saved(tmp_path, images=np.zeros((10, 4, 4, 3), "u1"), labels=np.arange(10) % 2)
+    monkeypatch.setattr(cost, "PACE_IMAGES", 2)
+    assert 0.01 < cost.pace(torch.device("cpu")) < 1000
+    monkeypatch.setattr(cost, "pace", lambda device: 100)
+    monkeypatch.setattr("squall.experiments.running.measure", lambda *_: 1 / 0)
+    hours = []
+    for trained in (False, True):
+        monkeypatch.setattr("squall.experiments.runner.Runner.is_trained", lambda *_, trained=trained: trained)
+        with pytest.raises(ZeroDivisionError):
+            reproduce("cni-steps", data, tmp_path / "out")
+        hours.append(float(caplog.messages[-1].split()[-2]))
+    assert hours[0] == pytest.approx(100 * cost.estimate([EXPERIMENTS["cni-steps"]], Scale("small")).hours, abs=0.1)
+    assert hours[1] < hours[0] / 4
+
+
 def test_a_given_model_takes_the_place_of_all_training():
     for name in (name for name in EXPERIMENTS if name.startswith("bart-")):
         assert {row.setup.model for row in rows(name, "small", "timm:other")} <= {"timm:other"}

@@ -1,6 +1,5 @@
 """The size of an audit: how many images go into a batch, and how long it will all take."""
 
-import logging
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -18,13 +17,12 @@ from squall.core.errors import InputError
 from squall.evaluation.setup import Setup
 from squall.runtime import files, memory
 from squall.runtime.calling import UserModel, attempt
+from squall.runtime.progress import LONG, announce
 from squall.runtime.recompute import bytes_an_image, recomputing
 from squall.runtime.seeding import seeded
 
 # Some checks compare an image with another in its batch.
 LEAST_BATCH = 2
-# An audit that will take more seconds than this says so at its start.
-LONG = 300
 # An audit's time, as a multiple of its main attack's budget: with a sound gradient, and with any other.
 WORK = {True: 1.5, False: 4}
 # About all that the attacks on a model that is not random take, under the largest budget.
@@ -73,6 +71,4 @@ def announce_duration(setup: Setup, probe: Task, size: int, images: float) -> No
     micro_batches = memory.MicroBatches(size)
     if (seconds := micro_batches.next(estimate, 0, size)[0]) > LONG:  # a first pass may include compiling
         seconds = micro_batches.next(estimate, 0, size)[0]
-    if seconds > LONG:
-        words = f"{seconds / 3600:.1f} hours" if seconds > 2 * 3600 else f"{seconds / 60:.0f} minutes"
-        logging.getLogger("squall").warning("This audit will take roughly %s.", words)
+    announce("This audit", seconds)

@@ -1,19 +1,30 @@
-"""What experiments cost, worked out from their declarations. The hours are rough estimates, not measurements."""
+"""What experiments cost: the passes in their declarations, at a price for each network."""
 
-from collections.abc import Hashable, Iterable, Iterator
+import timeit
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+import torch
+
 from squall import transforms
+from squall.attacks.gradients import Backprop
 from squall.evaluation.efforts import EFFORTS
 from squall.experiments.bart import RESNET50
 from squall.experiments.parts import Experiment, Model, Row, Scale, Training, TransferFrom
+from squall.losses import cross_entropy
+from squall.nets.resnet import ResNet
+from squall.runtime.fast import tuned
+from squall.runtime.planner import plan_training
+from squall.runtime.seeding import seeded
 
-# Milliseconds for one image, forward and backward, on one core. The wide networks' are scaled from ResNet-20's.
+# Milliseconds for a pass of one image, on one core with bfloat16. The wide networks' are scaled from ResNet-20's.
 NETWORKS = {"resnet20": 0.55, "wrn-28-4": 8.0, "wrn-34-10": 60.0, RESNET50: 100.0}
 TRANSFORM, SURROGATE = 0.12, 3.0  # at 32 pixels
 # An audit's scoring, checks and plain PGD, in passes an image.
 OVERHEAD = 45
 CIFAR_IMAGES, IMAGENET_IMAGES = 50_000, 1_281_167
+# The recipes' batch, and enough calls for one to be free of warming up.
+PACE_IMAGES, PACE_CALLS = 128, 4
 
 
 class Cost(NamedTuple):
@@ -23,10 +34,24 @@ class Cost(NamedTuple):
     hours: float
 
 
-def estimate(experiments: Iterable[Experiment], scale: Scale) -> Cost:
+def estimate(
+    experiments: Iterable[Experiment], scale: Scale, is_trained: Callable[[Training], bool] = lambda run: False
+) -> Cost:
     """At `small` or `paper`, on the papers' data. Work that the experiments share counts once."""
     work = dict(job for each in experiments for row in each.rows(scale) for job in jobs(each, row, scale))
-    return Cost(sum(cost.passes for cost in work.values()), sum(cost.hours for cost in work.values()))
+    left = [cost for key, cost in work.items() if not (isinstance(key, Training) and is_trained(key))]
+    return Cost(sum(cost.passes for cost in left), sum(cost.hours for cost in left))
+
+
+def pace(device: torch.device) -> float:
+    """The hours that this device takes for each hour of an estimate, from timed passes of ResNet-20."""
+    with seeded(0, "pace"):
+        net = ResNet().eval().requires_grad_(False).to(device)
+        images = torch.rand(PACE_IMAGES, 3, 32, 32, device=device)
+        plan = plan_training(net, images, CIFAR_IMAGES * images[0, 0].numel(), "auto", compile=False)
+    source, labels = Backprop(tuned(net, plan, images), cross_entropy), images.new_zeros(PACE_IMAGES, dtype=torch.long)
+    seconds = min(timeit.repeat(lambda: source(images, labels).loss.cpu(), number=1, repeat=PACE_CALLS))
+    return 1000 * seconds / PACE_IMAGES / NETWORKS["resnet20"]
 
 
 def jobs(experiment: Experiment, row: Row, scale: Scale) -> Iterator[tuple[Hashable, Cost]]:
@@ -54,7 +79,7 @@ def trainings(run: Model | None) -> Iterator[tuple[Hashable, Cost]]:
         recipe, images = run.recipe, run.limit or (IMAGENET_IMAGES if network(run) == RESNET50 else CIFAR_IMAGES)
         attack = 0 if recipe.objective == "clean" else recipe.steps + 1
         k = sum(recipe.barrage) / 2 if isinstance(recipe.barrage, tuple) else recipe.barrage
-        yield (recipe, run.limit, run.seed), passing(run, recipe.epochs * images * (attack + 2), k)
+        yield run, passing(run, recipe.epochs * images * (attack + 2), k)
 
 
 def passing(model: Model, passes: float, k: float, learned: bool = False) -> Cost:

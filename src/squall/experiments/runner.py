@@ -100,6 +100,9 @@ class Runner:
         causes = run.recipe.model_dump(exclude_defaults=True), start, run.limit, self.splits(run).train.fingerprint()
         return self.path("models", f"{run.name}-seed{self.seed + run.seed}", *causes)
 
+    def is_trained(self, run: Training) -> bool:
+        return len(read_history(self.place(run))) >= run.recipe.epochs
+
     def trained(self, run: Training) -> Path:
         recipe = run.recipe.model_copy(update={"net": self.words(run.start)}) if run.start else run.recipe
         images, seed = self.splits(run).train, self.seed + run.seed
@@ -108,7 +111,7 @@ class Runner:
             self.progress(f"Training {run.name}, {state.step / state.steps:.0%}")
 
         with self.locked(self.place(run)) as folder:
-            if len(read_history(folder)) < recipe.epochs:  # going on with a finished run would still read all the data
+            if not self.is_trained(run):  # going on with a finished run would still read all the data
                 train(None, images, recipe, out=folder, seed=seed, limit=run.limit, device=self.device, progress=show)
         return folder
 

@@ -12,7 +12,7 @@ from squall.core.errors import InputError
 from squall.core.validation import at_least, one_of
 from squall.data import Resize, open_data
 from squall.evaluation.result import Result
-from squall.experiments import tables
+from squall.experiments import cost, tables
 from squall.experiments.catalogue import EXPERIMENTS, published
 from squall.experiments.drawing import draw
 from squall.experiments.parts import Experiment, Row, Scale
@@ -22,6 +22,7 @@ from squall.reports.exports import write_table
 from squall.reports.preview import TILE, contact_sheet
 from squall.runtime import files
 from squall.runtime.processes import pick_device
+from squall.runtime.progress import announce
 
 TABLE, PLOT, RAW, STORE = "table.csv", "plot.png", "raw", "squall-store"
 
@@ -68,6 +69,9 @@ def reproduce(
             contact_sheet(fitted[0][0], folder / PLOT, seed)
             lines += [{"transform": each, "group": transforms.get(each).group} for each in transforms.names()]
         else:
+            if scale != "smoke":
+                hours = cost.estimate([experiment], size, runner.is_trained).hours * cost.pace(runner.device)
+                announce(f"On this device, and on the paper's data, {name}", 3600 * hours)
             for row in rows:
                 lines.append(measure(experiment, row, runner, folder))
             draw(experiment, lines, folder / PLOT)

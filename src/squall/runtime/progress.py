@@ -1,5 +1,6 @@
-"""Progress bars. They show in a terminal or a notebook, on standard error, and leave nothing behind."""
+"""How far a job has come. Bars show in a terminal or a notebook, on standard error, and leave nothing behind."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,14 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} to go"
+# A job that will take more seconds than this says so at its start.
+LONG = 300
+
+
+def announce(job: str, seconds: float) -> None:
+    if seconds > LONG:
+        words = f"{seconds / 3600:.1f} hours" if seconds > 2 * 3600 else f"{seconds / 60:.0f} minutes"
+        logging.getLogger("squall").warning("%s will take roughly %s.", job, words)
 
 
 def is_watched() -> bool:
