@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
@@ -14,10 +14,9 @@ from rich.console import Console
 from rich.table import Table
 
 RESULTS = Path(__file__).parent / "results"
-T = TypeVar("T")
 
 
-def timed(job: Callable[[], T]) -> tuple[T, float]:
+def timed[T](job: Callable[[], T]) -> tuple[T, float]:
     """The job's result and its wall-clock seconds, queued GPU work included."""
     synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     synchronize()

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
@@ -12,15 +12,13 @@ from torch import Tensor
 from squall.core.errors import InputError
 from squall.core.validation import one_of
 
-Amount = TypeVar("Amount", bound=float | Tensor)
-
 # The relative error of a distance that is summed in float32.
 ROUNDING = 1e-5
 # The size of each of Square's proposals, in radii. The projection takes it from the rest of the image.
 SQUARE_STEP = 0.25
 
 
-def per_image(value: Amount) -> Amount:
+def per_image[Amount: float | Tensor](value: Amount) -> Amount:
     """A number, or an `(N,)` tensor shaped to multiply `(N, C, H, W)` images."""
     return cast(Amount, value.view(-1, 1, 1, 1)) if isinstance(value, Tensor) else value
 

@@ -12,7 +12,7 @@ from squall.experiments.parts import Experiment, Length, Model, Row, Scale, Setu
 RESNET50 = "timm:resnet50.tv_in1k"
 PLAIN, TUNING = Length("main", epochs=20), Length("main", epochs=80)
 # A barrage runs each transform once a batch, so large batches train much faster under it.
-LARGE_BATCHES = {"batch_size": 512, "lr": 0.3}
+LARGE_BATCHES: dict[str, Any] = {"batch_size": 512, "lr": 0.3}
 
 
 def plain(scale: Scale) -> Model:

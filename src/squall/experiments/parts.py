@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from squall.attacks import Attack
 from squall.core.threats import Linf
 from squall.core.validation import one_of
 from squall.training.recipe import SHORT, Recipe, read_recipe
-
-T = TypeVar("T")
 
 SCALES = ("smoke", "small", "paper")
 TINY = {"width": 4, "attacker_width": 4, "epochs": 1, "steps": 1, "batch_size": 16, "lr": 0.01, "validation": 0}
@@ -50,7 +48,7 @@ class Scale:
     def __post_init__(self) -> None:
         one_of(SCALES, scale=self.name)
 
-    def pick(self, smoke: T, small: T, paper: T) -> T:
+    def pick[T](self, smoke: T, small: T, paper: T) -> T:
         return (smoke, small, paper)[SCALES.index(self.name)]
 
     @property

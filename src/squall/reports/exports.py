@@ -51,7 +51,7 @@ def write_per_image(result: Figures, path: Path) -> None:
 
 def per_image_rows(result: Figures) -> Iterator[dict[str, Any]]:
     outcomes = result.outcomes
-    columns = {
+    columns: dict[str, np.ndarray] = {
         "clean": outcomes.hits(outcomes.clean).mean(1),
         "robust": outcomes.hits(outcomes.attacked).mean(1),
         "plain_pgd": outcomes.hits(outcomes.plain).mean(1),

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,6 @@ from squall.runtime.randomness import Randomness, randomness, same_logits, seeda
 from squall.runtime.seeding import preserved, seeded
 from squall.runtime.state import Snapshot, restoring
 
-T = TypeVar("T")
 Model = Callable[[Tensor], Tensor]
 """Any function from images to logits."""
 
@@ -144,7 +142,7 @@ class Enough(BaseException):
     """Ends a model's call early. Its own `except Exception` does not catch this."""
 
 
-def attempt(job: Callable[[], T]) -> T | Exception:
+def attempt[T](job: Callable[[], T]) -> T | Exception:
     """The job's result, or its error. For calls that a user's model was not written for, and may fail in any way."""
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -1,14 +1,11 @@
 """How many images to take at a time, and going on with fewer when memory runs out."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from squall.core.errors import InputError
-
-T = TypeVar("T")
 
 # Where main memory runs out the kernel ends the process, and no halving can help. This much for activations keeps a
 # whole audit under 4 GB. It does not follow the machine, so that a seed gives one result.
@@ -38,14 +35,14 @@ class MicroBatches:
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def map(self, job: Callable[[slice], T], count: int) -> list[T]:
+    def map[T](self, job: Callable[[slice], T], count: int) -> list[T]:
         results, start = [], 0
         while start < count:
             result, start = self.next(job, start, count)
             results.append(result)
         return results
 
-    def next(self, job: Callable[[slice], T], start: int, count: int) -> tuple[T, int]:
+    def next[T](self, job: Callable[[slice], T], start: int, count: int) -> tuple[T, int]:
         """The result for the largest micro-batch from `start` that fits, and where it ends."""
         while True:
             end = min(start + self.size, count)

@@ -5,13 +5,11 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 _adopted: ContextVar[Sequence[Generator]] = ContextVar("adopted", default=())
@@ -112,7 +110,7 @@ def is_seeded() -> bool:
     return _is_seeded.get()
 
 
-def replaying(seed: int, function: Callable[P, T]) -> Callable[P, T]:
+def replaying[**P, T](seed: int, function: Callable[P, T]) -> Callable[P, T]:
     """`function`, meeting the same draws on every call."""
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -122,7 +120,7 @@ def replaying(seed: int, function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def rewinding(function: Callable[P, T]) -> Callable[P, T]:
+def rewinding[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """`function`, meeting on every call the draws that come next now."""
     states = [(generator, get_state(generator)) for generator in generators()]
     context = copy_context()  # a backward pass may run in another thread

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -72,10 +72,7 @@ class Audit:
         return "Audit again with more effort" if not self.setup.budget.escalates else OWN_ATTACK
 
 
-E = TypeVar("E", bound=Evidence)
-
-
-class Check(ABC, Generic[E]):
+class Check[E: Evidence](ABC):
     """A test of whether the attack failed, rather than the defence held.
 
     Attributes:
