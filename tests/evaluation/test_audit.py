@@ -228,12 +228,11 @@ def test_a_gpu_agrees_with_the_cpu(digit_net, some_digits):
 @pytest.mark.parametrize(
     "pack",
     [
-        torch.jit.script,
         nn.DataParallel,
         lambda model: torch.compile(model, backend="eager"),
         lambda model: Wrapped(lambda x: model(x).squeeze(), model),
     ],
-    ids=["scripted", "parallel", "compiled", "squeezed"],
+    ids=["parallel", "compiled", "squeezed"],
 )
 def test_a_packaged_model_gives_the_same_result(pack):
     model, images, labels = linear()

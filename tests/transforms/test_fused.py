@@ -48,7 +48,8 @@ def test_compiles_for_an_h100(name, use_tensor_forms, monkeypatch, tmp_path):
         kinds = [TYPES[a.dtype] if torch.is_tensor(a) else "fp32" if isinstance(a, float) else "i32" for a in arguments]
         signature = dict(zip(kernel.arg_names, kinds, strict=False)) | dict.fromkeys(constants, "constexpr")
         source = triton.compiler.ASTSource(kernel, signature, constants)
-        binaries.append(triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": num_warps}).asm["cubin"])
+        options = {"num_warps": num_warps, "enable_fp_fusion": True}
+        binaries.append(triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["cubin"])
 
     use_tensor_forms()
     monkeypatch.setattr(fused, "serve", lambda values, example: True)

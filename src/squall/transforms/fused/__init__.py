@@ -76,4 +76,4 @@ def load(name: str) -> ModuleType:
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Run `kernel` on the device of its first argument."""
     with torch.cuda.device_of(arguments[0]):
-        kernel[grid](*arguments, **options)
+        kernel[grid](*arguments, enable_fp_fusion=True, **options)
