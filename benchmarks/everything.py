@@ -34,7 +34,7 @@ def commands(cifar: Path, photos: Path) -> list[tuple[str, str, str]]:
         ("audit", "10,000 images", f"{audit} --out a10000"),
         ("audit", "ResNet-50, barrage, 8 photos", f"{bart} --limit 8 --out bart"),
         ("compare", "2 x 500 images", "compare runs/demo/cni/audit runs/demo/plain/audit --out small"),
-        ("compare", "2 x 10,000 images", "compare a10000 ./a10000/../a10000 --out large"),
+        ("compare", "2 x 10,000 images", "compare first=a10000 second=a10000 --out large"),
         ("train", "CNI-W ResNet-20, 256 images", f"{train} --limit 256 --out t1"),
         ("train", "CNI-W ResNet-20, 4,096 images", f"{train} --limit 4096 --out t2"),
         ("predict", "ResNet-18, 1 photo", f"predict timm:resnet18.a1_in1k {files[0]}"),

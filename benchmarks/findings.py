@@ -1,8 +1,9 @@
-"""From the `small` experiments to what docs/findings.md quotes: their tables and plots, pooled figures, and models.
+"""From the `small` experiments to what docs/findings.md quotes: their tables and plots, paired gains, and models.
 
-python benchmarks/findings.py CIFAR10 RUNS
+    python benchmarks/findings.py CIFAR10 RUNS [--restore]
 
-RUNS holds a folder for each experiment, under its name, and their store.
+RUNS holds a folder for each experiment, under its name, and their store. Whatever has not been run is left out.
+--restore puts the kept models into the store, so that the experiments train none of them again.
 """
 
 import argparse
@@ -13,30 +14,74 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from harness import RESULTS, publish
-from matplotlib.ticker import PercentFormatter
 from PIL import Image
+from published import figures
 
 from squall import Result
-from squall.core import stats
+from squall.defenses.noise import COLOUR_START, WHITE_START, noises_in
 from squall.evaluation.analyses.comparison import gap
-from squall.experiments import bart
-from squall.experiments.cni import CONTROL, MAIN_ROWS, main_run
-from squall.experiments.parts import Scale
+from squall.experiments import bart, cni
+from squall.experiments.parts import Scale, Training
 from squall.experiments.runner import Runner
 from squall.experiments.running import PLOT, STORE, TABLE
+from squall.experiments.tables import RETRIES
 from squall.reports import plots
-from squall.reports.audit import retry_axes
 from squall.runtime import files
+from squall.runtime.processes import pick_device
+from squall.training.state import METRICS
 
-KEPT = RESULTS / "experiments"
-IMAGES = Path(__file__).parents[1] / "docs" / "images"
-WEIGHTS = Path(__file__).parent / "weights" / "small"
-RETRIES = 10
-MEASURES = {"clean": "Clean", "paper": "Paper's PGD-7", "audit": "Audit", "retries": f"Audit, {RETRIES} retries"}
+KEPT, WEIGHTS = RESULTS / "experiments", Path(__file__).parent / "weights"
+# The gallery's photo is not the project's to hand on, and token runs show only that the code runs.
+NOT_KEPT = ("bart-gallery", "cni-wide-cifar10", "cni-wide-cifar100")
 Row = dict[str, Any]
+
+
+def kept_runs(scale: Scale) -> list[Any]:
+    return [*(cni.main_run(scale, label) for label in cni.MAIN_ROWS), bart.plain(scale), bart.tuned(scale)]
+
+
+def copy_model(source: Path, target: Path) -> None:
+    """The checkpoint and its metrics, with the name of any start in place of that run's path."""
+    config = files.read_json(source / files.CONFIG)
+    config["recipe"]["net"] = Path(config["recipe"]["net"]).name
+    files.write_json(target / files.CONFIG, config)
+    for name in (files.WEIGHTS, METRICS):
+        shutil.copyfile(source / name, target / name)
+
+
+def restore(runner: Runner, run: Training) -> None:
+    if (WEIGHTS / run.name / METRICS).exists() and not runner.place(run).exists():
+        copy_model(WEIGHTS / run.name, runner.place(run))
+
+
+def keep_tables(runs: Path) -> None:
+    for folder in (table.parent for table in runs.glob(f"*/{TABLE}") if table.parent.name not in NOT_KEPT):
+        files.write_text(KEPT / f"{folder.name}.csv", (folder / TABLE).read_text(encoding="utf-8"))
+        Image.open(folder / PLOT).convert("RGB").quantize(dither=Image.Dither.NONE).save(KEPT / f"{folder.name}.png")
+
+
+def noise_rows(runner: Runner) -> list[Row]:
+    """Each main row whose model is trained, against each row before it."""
+    found = {
+        row.label: {"pgd": runner.under_paper_attack(row), "audit": runner.under_audit(row.setup)}
+        for row in cni.main_rows(runner.scale)
+        if isinstance(row.setup.model, Training) and runner.is_trained(row.setup.model)
+    }
+    pairs = [*zip(list(found)[:1], found, strict=False), *combinations(found, 2)]
+    return [{"model": own, "against": other} | figures(found[own], found[other]) for other, own in pairs]
+
+
+def draw_layers(runner: Runner, run: Training) -> None:
+    white, coloured = zip(*(noise.parts() for noise in noises_in(runner.classifier(run).module).values()), strict=True)
+    drawing, axes = plots.figure("Layer", "Size, in deviations of the layer's weights", (6.4, 3.4))
+    layers = range(1, len(white) + 1)
+    for label, sizes, start in (("White", white, WHITE_START), ("Coloured", coloured, COLOUR_START)):
+        (line,) = axes.plot(layers, sizes, "o-", markersize=4, label=label)
+        axes.axhline(start, color=line.get_color(), linestyle=":", label=f"{label}, at the start")
+    axes.set(xticks=layers, ylim=(0, None))
+    plots.legend(axes)
+    plots.save(drawing, KEPT / "layers.png")
 
 
 def results(folder: Path) -> Iterator[tuple[dict[str, str], Result, Result]]:
@@ -46,116 +91,40 @@ def results(folder: Path) -> Iterator[tuple[dict[str, str], Result, Result]]:
             yield line, Result.load(folder / line["paper_folder"]), Result.load(folder / line["audit_folder"])
 
 
-def by_image(paper: Result, audit: Result) -> dict[str, np.ndarray]:
-    hits, outcomes = audit.outcomes.hits, audit.outcomes
-    one_call = {"clean": outcomes.clean, "paper": paper.outcomes.attacked, "audit": outcomes.attacked}
-    chances = {name: hits(answers).mean(1) for name, answers in one_call.items()}
-    return chances | {"retries": stats.survival(hits(outcomes.attacked), RETRIES)}
-
-
-def over_seeds(values: np.ndarray) -> stats.Estimate:
-    """The mean of `(images, seeds)`. Its interval covers both: a seed is a draw that all the images share."""
-    images, seeds = values.shape
-    return stats.student(values.mean(1), stats.shared_variance(values, images) / seeds, seeds)
-
-
-def noise_rows(runs: Path) -> list[Row]:
-    """The three main rows, and their differences, which are paired by image and by the seed's start."""
-    seeds: dict[str, list[dict[str, np.ndarray]]] = {name: [] for name in (*MAIN_ROWS, CONTROL)}
-    for line, paper, audit in results(runs / "cni-placement"):
-        if line["run"] == "main":
-            seeds[line["model"]].append(by_image(paper, audit))
-    found = {(name, of): np.stack([run[of] for run in own], 1) for name, own in seeds.items() for of in MEASURES}
-    for first, second in combinations(MAIN_ROWS, 2):
-        found |= {(f"{second} less {first}", of): found[second, of] - found[first, of] for of in MEASURES}
-    for name in MAIN_ROWS:  # the control has seed 0 alone
-        found |= {(f"{name} less control", of): found[name, of][:, :1] - found[CONTROL, of] for of in MEASURES}
-    return [
-        {"what": name, "measure": of, **over_seeds(values).columns("mean"), "seeds": values.mean(0).round(4).tolist()}
-        for (name, of), values in found.items()
-    ]
-
-
-def gradient_rows(runs: Path) -> list[Row]:
-    lines = {(line["attack"], int(line["steps"])): found for line, *found in results(runs / "bart-steps")}
+def gradient_rows(folder: Path) -> list[Row]:
+    lines = {(line["attack"], int(line["steps"])): found for line, *found in results(folder)}
     rows = []
     for steps in sorted({steps for _, steps in lines}):
         (learned, audit), (exact, _) = lines["PGD, learned", steps], lines["PGD, exact", steps]
-        row = {"steps": steps} | gap(learned, exact, "attacked").columns("gap")
+        row = {"steps": steps} | gap(learned, exact, "attacked").columns("gap") | audit.clean.columns("clean")
         for name, result in {"learned": learned, "exact": exact, "audit": audit}.items():
             row |= result.robust.columns(name) | result.with_retries(RETRIES).columns(f"{name}_retries")
-            row[f"{name}_seconds"] = result.about["seconds"]["audit"]
-        rows.append(
-            row | audit.clean.columns("clean") | audit.with_retries(RETRIES, clean=True).columns("clean_retries")
-        )
+        rows.append(row | audit.with_retries(RETRIES, clean=True).columns("clean_retries"))
     return rows
 
 
-def draw_noise(rows: list[Row]) -> None:
-    drawing, axes = plots.figure(ylabel="Accuracy", size=(6.4, 3.4))
-    for shift, name in zip((-0.22, 0, 0.22), MAIN_ROWS, strict=True):
-        own, places = [row for row in rows if row["what"] == name], np.arange(len(MEASURES)) + shift
-        (means,) = axes.plot(places, [row["mean"] for row in own], "_", markersize=14, markeredgewidth=2, label=name)
-        colour = means.get_color()
-        axes.vlines(places, [row["mean_low"] for row in own], [row["mean_high"] for row in own], colour, linewidth=1)
-        axes.plot(places + 0.085, [row["seeds"] for row in own], ".", color=colour, markersize=3)
-    axes.set_xticks(range(len(MEASURES)), MEASURES.values())
-    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
-    axes.set_ylim(bottom=0)
-    plots.legend(axes)
-    plots.save(drawing, IMAGES / "noise.png")
-
-
-def draw_retries(runs: Path) -> None:
-    placed = results(runs / "cni-placement")
-    audits = {
-        line["model"]: audit for line, _, audit in placed if (line["run"], line["training_seed"]) == ("main", "0")
-    }
-    del audits[CONTROL]
-    audits["BaRT"] = next(results(runs / "bart-steps"))[2]
-    drawing, axes = plots.figure("Submissions of the same image", "Right every time, under the audit", (6.4, 3.4))
-    for name, audit in audits.items():
-        plots.band(axes, list(audit.retries["robust"]), list(audit.retries["robust"].values()), name)
-    retry_axes(axes)
-    plots.save(drawing, IMAGES / "retries.png")
-
-
-def keep_model(run: Path, name: str) -> None:
-    """The checkpoint alone, with the name of its start in place of that run's path."""
-    config = files.read_json(run / files.CONFIG)
-    config["recipe"]["net"] = Path(config["recipe"]["net"]).name
-    files.write_json(WEIGHTS / name / files.CONFIG, config)
-    shutil.copyfile(run / files.WEIGHTS, WEIGHTS / name / files.WEIGHTS)
-
-
-def keep(runs: Path) -> None:
-    KEPT.mkdir(exist_ok=True)
-    for folder in (table.parent for table in runs.glob(f"*/{TABLE}")):
-        files.write_text(KEPT / f"{folder.name}.csv", (folder / TABLE).read_text(encoding="utf-8"))
-        if folder.name != "bart-gallery":  # its photo is not the project's to hand on
-            Image.open(folder / PLOT).convert("RGB").quantize(dither=Image.Dither.NONE).save(
-                KEPT / f"{folder.name}.png"
-            )
-
-
-def small_lab(data: str, store: Path) -> Runner:
-    return Runner(data, Scale("small"), 0, store.resolve(), torch.device("cpu"), lambda doing: None)
-
-
-def keep_models(data: str, runs: Path) -> None:
-    runner = small_lab(data, runs / STORE)
-    for run in (*(main_run(runner.scale, label) for label in MAIN_ROWS), bart.tuned(runner.scale)):
-        keep_model(Path(runner.words(run)), run.name)
+def keep(runner: Runner, runs: Path) -> None:
+    keep_tables(runs)
+    for run in filter(runner.is_trained, kept_runs(runner.scale)):
+        copy_model(runner.place(run), WEIGHTS / run.name)
+    if noise := noise_rows(runner):
+        publish("noise", noise, KEPT)
+    if runner.is_trained(coloured := cni.main_run(runner.scale, "CNI-W")):
+        draw_layers(runner, coloured)
+    if (runs / "bart-steps" / TABLE).exists():
+        publish("gradients", gradient_rows(runs / "bart-steps"), KEPT)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cifar")
     parser.add_argument("runs", type=Path)
+    parser.add_argument("--restore", action="store_true")
+    parser.add_argument("--scale", default="small")
     given = parser.parse_args()
-    keep(runs := given.runs)
-    keep_models(given.cifar, runs)
-    publish("noise", noise := noise_rows(runs), KEPT)
-    publish("gradients", gradient_rows(runs), KEPT)
-    draw_noise(noise)
-    draw_retries(runs)
+    runner = Runner(given.cifar, Scale(given.scale), 0, given.runs.resolve() / STORE, pick_device(None), lambda _: None)
+    if given.restore:
+        for run in kept_runs(runner.scale):
+            restore(runner, run)
+    else:
+        keep(runner, given.runs)

@@ -14,9 +14,10 @@ import squall
 from squall.attacks import PGD
 from squall.data import ImageSet, open_data
 from squall.evaluation.analyses.comparison import gap
+from squall.experiments.tables import RETRIES
 from squall.models import open_model
 
-EPS, IMAGES, RETRIES = 8 / 255, 2000, 10
+EPS, IMAGES = 8 / 255, 2000
 ATTACKS = {"pgd": {"attack": PGD(7, step_size=EPS / 4), "check": False, "repair": False}, "audit": {}}
 
 

@@ -33,6 +33,7 @@ SHARED = {"validation_steps": 0, "select": "last"}
 # What the literature on fast adversarial training agrees on. The baseline's short schedule is one cycle already.
 KNOWN = {"weight_decay": 5e-4, "average": 0.02}
 ONE_STEP, TWO_STEPS = KNOWN | {"objective": "nfgsm", "steps": 1}, KNOWN | {"steps": 2}
+# Each has the epochs that fit an hour on two cores with AVX2.
 FINALISTS: dict[str, dict[str, Any]] = {
     BASELINE: {"epochs": 11},
     "nfgsm-resnet20": ONE_STEP | {"epochs": 30},
