@@ -14,11 +14,11 @@ from squall.runtime import files
 from squall.training.loop import train
 
 EPS = 0.15
-SHARED = {"net": "resnet8", "eps": EPS, "steps": 5, "batch_size": 64, "shift": 0, "flip": False, "validation": 0.08}
+SHARED = {"net": "resnet8", "eps": EPS, "steps": 3, "batch_size": 64, "shift": 0, "flip": False, "validation": 0.08}
 MODELS = {"plain": "clean-resnet20-short", "adversarial": "pgd-resnet20-short", "cni": "cni-w-resnet20-short"}
 
 
-def run_demo(out: Path, progress: Callable[[int, int], None], epochs: int = 25) -> Comparison:
+def run_demo(out: Path, progress: Callable[[int, int], None], epochs: int = 12) -> Comparison:
     """Write each model to `out/NAME/model`, its audit to `out/NAME/audit`, and the comparison to `out`."""
     with files.reserved(out, {"demo": epochs}, (*WRITES, *MODELS)):
         settings: dict[str, Any] = SHARED | {"epochs": epochs}
