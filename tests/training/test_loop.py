@@ -78,6 +78,14 @@ def test_a_run_of_a_release_with_fewer_settings_is_the_same_job(net, few, quick,
         squall.train(net, few, out=tmp_path, average=0.5, **quick)
 
 
+def test_a_step_that_cannot_be_captured_runs_without_a_graph(net, few, quick, same_weights, monkeypatch):
+    expected = squall.train(net, few, **quick)
+    monkeypatch.setattr("squall.training.trainer.choose_plan", lambda *_: Plan(graph=True))
+    with pytest.warns(UserWarning, match="CUDA graph failed") as warned:
+        assert same_weights(squall.train(net, few, **quick), expected)
+    assert len(warned) == 1
+
+
 class Killed(BaseException):
     pass
 

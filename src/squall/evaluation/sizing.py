@@ -71,4 +71,4 @@ def announce_duration(setup: Setup, probe: Task, size: int, images: float) -> No
     micro_batches = memory.MicroBatches(size)
     if (seconds := micro_batches.next(estimate, 0, size)[0]) > LONG:  # a first pass may include compiling
         seconds = micro_batches.next(estimate, 0, size)[0]
-    announce("This audit", seconds)
+    announce("Unless the model is easily broken, this audit", seconds)

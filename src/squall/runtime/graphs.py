@@ -22,7 +22,7 @@ class Graphed:
     """
 
     def __init__(
-        self, function: Callable[..., list[Tensor | None]], example: Sequence[Tensor], changes: Sequence[Tensor]
+        self, function: Callable[..., list[Tensor]], example: Sequence[Tensor], changes: Sequence[Tensor]
     ) -> None:
         self.inputs, self.graph = [tensor.clone() for tensor in example], torch.cuda.CUDAGraph()
         before = [tensor.clone() for tensor in changes]
@@ -40,7 +40,7 @@ class Graphed:
                 for tensor, value in zip(changes, before, strict=True):
                     tensor.copy_(value)
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor | None]:
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
         for place, tensor in zip(self.inputs, inputs, strict=True):
             place.copy_(tensor)
         self.graph.replay()

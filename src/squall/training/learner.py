@@ -1,9 +1,11 @@
 """The model under training, run as fast as the hardware and the size of the job allow."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from squall.models.checkpoints import split_barrage
 from squall.nets.registry import LIBRARIES
 from squall.nets.resnet import Block
 from squall.runtime import winograd
-from squall.runtime.calling import Model
+from squall.runtime.calling import Model, attempt
 from squall.runtime.fast import DenseNoise, Plan, tuned
 from squall.runtime.graphs import Graphed
 from squall.runtime.memory import MicroBatches
@@ -104,8 +106,11 @@ class Learner:
         count = len(batch.images)
 
         def accumulate(first: slice) -> Tensor:
-            if self.plan.graph and first.stop >= count:
-                return self.replay(loss_of, batch, parameters)
+            if first.stop >= count and (graph := self.captured(loss_of, batch, parameters)):
+                loss, *gradients = graph(*batch)
+                for parameter, gradient in zip(parameters, gradients, strict=True):
+                    parameter.grad = gradient
+                return loss
             # A gradient that the backward pass made may lie in a CUDA graph's memory, which the next one writes over.
             for parameter in parameters:
                 parameter.grad = None if first.stop >= count else torch.zeros_like(parameter)
@@ -125,17 +130,20 @@ class Learner:
             parameter.grad = None
         return loss
 
-    def replay(self, objective: Any, batch: Batch, parameters: list[Tensor]) -> Any:
-        """The loss, with its gradient in `parameters`, from one CUDA graph that holds the attack and all the passes."""
+    def captured(self, objective: Any, batch: Batch, parameters: list[Tensor]) -> Graphed | None:
+        """If the plan has one, the CUDA graph from a batch to its loss and gradients, with the attack in it."""
 
-        def step(*columns: Tensor) -> list[Tensor | None]:
+        def step(*columns: Tensor) -> list[Any]:
             for parameter in parameters:
                 parameter.grad = None
             (loss := objective(Batch(*columns))).backward()
             return [loss.detach(), *(parameter.grad for parameter in parameters)]
 
-        self.graph = self.graph or Graphed(step, batch, [*self.model.buffers(), *objective.buffers()])
-        loss, *gradients = self.graph(*batch)
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient
-        return loss
+        if self.plan.graph and not self.graph:
+            found = attempt(partial(Graphed, step, batch, [*self.model.buffers(), *objective.buffers()]))
+            if isinstance(found, Exception):
+                warnings.warn(f"a CUDA graph failed ({found!s:.120}); training goes on without one", stacklevel=1)
+                self.plan = replace(self.plan, graph=False)
+            else:
+                self.graph = found
+        return self.graph
