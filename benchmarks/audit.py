@@ -26,8 +26,8 @@ from squall.runtime.seeding import seeded
 OURS = [f"{Path(__file__).with_name('subjects.py')}:{name}" for name in ("jitter", "activation", "barrage")]
 
 
-def measure(spec: str, given: argparse.Namespace) -> list[dict]:
-    model, eps, thorough = open_model(spec, device=given.device).module, given.eps, given.thorough
+def measure(spec: str, model: torch.nn.Module, given: argparse.Namespace) -> list[dict]:
+    eps, thorough = given.eps, given.thorough
     images, labels = peers.sample(given.data, given.images, given.device, model)
     threat, verdict = squall.Linf(eps), {}
 
@@ -76,5 +76,6 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--name", default="audit", help="of the file in results/")
     given = parser.parse_args()
-    rows = [row for spec in given.models for row in measure(spec, given)]
+    models = {spec: open_model(spec, device=given.device).module for spec in given.models}  # so that none fails late
+    rows = [row for spec, model in models.items() for row in measure(spec, model, given)]
     publish(given.name, [{k: v for k, v in row.items() if k != "seconds" or not given.untimed} for row in rows])
