@@ -114,3 +114,17 @@ def test_a_bridge_does_not_join_noise_to_the_images():
         return net(x + noise)
 
     assert torch.allclose(gradient(repaired(model, ["bridge"])), gradient(model))
+
+
+def test_the_bridge_is_blind_to_what_fresh_memory_holds():
+    seen = []
+
+    def model(x):
+        x.detach().numpy()
+        for _ in range(20):
+            x.detach().clone()  # freed at once, so the next tensor is likely to get its memory
+            seen.append(x.new_empty(x.shape) + 0)
+        return net(x)
+
+    repaired(model, ["bridge"])(IMAGES.clone().requires_grad_() + 0)
+    assert not any(each.requires_grad or each.any() for each in seen)

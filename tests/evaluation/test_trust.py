@@ -8,7 +8,7 @@ from toys import Wrapped, exact_accuracy, linear, names, noisy
 
 import squall
 from squall import Linf
-from squall.evaluation import checks
+from squall.evaluation import checks, diagnosis
 from squall.evaluation.checks import CHECKS, Check, Evidence, NotRun, Verdict
 from squall.evaluation.checks.other_attack import OtherAttack
 
@@ -199,3 +199,17 @@ def test_a_detector_that_overrules_the_answer_is_attacked_through_its_rule():
     result = squall.audit(Wrapped(defended, model, other), images, labels, threat=THREAT)
     assert result.robust.value == pytest.approx(exact_accuracy(rule, images, labels, THREAT), abs=0.02)
     assert sum(attack.improved for attack in result.attacks if "fitted sum" in attack.name) > 3
+
+
+def test_a_repair_that_fails_only_on_later_draws_gives_way(monkeypatch):
+    model, images, labels = linear(count=8)
+    real = diagnosis.coherence
+
+    def coherence(parts, gradient):
+        return 1 / 0 if gradient.repairs[0] == "reattach" else real(parts, gradient)
+
+    monkeypatch.setattr(diagnosis, "coherence", coherence)
+    hidden = noisy(Wrapped(lambda x: model(x.detach()), model), 1e-3)
+    result = squall.audit(hidden, images, labels, threat=THREAT, effort="quick")
+    assert "ZeroDivisionError" in result.diagnosis.failed_repairs["reattach"]
+    assert result.robust.value == pytest.approx(exact_accuracy(model, images, labels, THREAT), abs=0.05)

@@ -15,7 +15,7 @@ from squall.attacks.task import Task
 from squall.evaluation.checks.batch_independence import depends_on_batch, differs_by_row
 from squall.evaluation.checks.finite_differences import SOUND
 from squall.evaluation.setup import Substitute
-from squall.evaluation.substitutes import GradientFinder
+from squall.evaluation.substitutes import GradientFinder, error_words
 from squall.results.diagnosis import Diagnosis, Gradient, Output, OwnGradient
 from squall.runtime.calling import UserModel, attempt
 from squall.runtime.planner import plan_attack
@@ -47,7 +47,7 @@ def diagnose(
         exact: Keep full precision for a model that is not random.
     """
     task, finder = parts[0], GradientFinder(parts, model.replayable)
-    gradients = finder.find(inner, repair)
+    gradients, share = with_coherence(finder.find(inner, repair), parts, finder.errors)
     # Steps that hide a gradient tend to be ones that a rounding error can tip.
     exact = not gradients or (not model.random and (exact or not (gradients[0].own and gradients[0].verified)))
     fast = plan_attack(model, task.images, passes, exact=exact)
@@ -61,14 +61,13 @@ def diagnose(
     logits = task.answers(task.images, 1)[0]
     logits = logits[logits.isfinite().all(1)]
     spread = float(logits.std(1).median()) if len(logits) else 0.0
-    noisy = model.random and gradients and not gradients[0].inner
     return Diagnosis(
         randomness=model.randomness,
         output=kind_of_output(logits, spread),
         spread=spread,
         gradient=own_gradient(parts),
         gradients=tuple(map(planned, gradients)),
-        coherence=coherence(parts[:COHERENCE_BATCHES], gradients[0]) if noisy else 1.0,
+        coherence=share,
         batch_dependent=model.needs_two_images or depends_on_batch(task),
         positional=not model.random and differs_by_row(task),
         fast=fast,
@@ -113,6 +112,19 @@ def own_gradient(parts: Sequence[Task]) -> OwnGradient:
     if isinstance(gradient := attempt(partial(gradient_on, parts[0])), Exception):
         return "missing"
     return "non-finite" if not gradient.isfinite().all() else "usable" if gradient.any() else "zero"
+
+
+def with_coherence(
+    gradients: list[Gradient], parts: Sequence[Task], errors: dict[str, str]
+) -> tuple[list[Gradient], float]:
+    """The gradients and the first one's coherence. A repair that fails on these further draws gives way to the next."""
+    for place, gradient in enumerate(gradients):
+        job = partial(coherence, parts[:COHERENCE_BATCHES], gradient)
+        found = 1.0 if gradient.inner or not parts[0].random else job() if gradient.own else attempt(job)
+        if not isinstance(found, Exception):
+            return [replace(gradient, in_full=True), *gradients[place + 1 :]], found
+        errors[gradient.repairs[0]] = error_words(found)
+    return [], 1.0
 
 
 def coherence(parts: Sequence[Task], gradient: Gradient) -> float:

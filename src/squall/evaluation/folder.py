@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -12,6 +13,7 @@ from squall.evaluation.result import SUMMARY, WRITES, Result
 from squall.results.diagnosis import Diagnosis
 from squall.results.settings import Settings
 from squall.runtime import files
+from squall.runtime.calling import attempt
 from squall.runtime.processes import ProcessGroup
 
 UNFINISHED, PLAN = "unfinished", "plan.json"
@@ -43,11 +45,8 @@ def mend(folder: Path) -> None:
 
 def stored_diagnosis(folder: Path, diagnose: Callable[[], Diagnosis], group: ProcessGroup) -> Diagnosis:
     """The one that `folder` holds, or now gets."""
-    if group.is_main:
-        try:
-            files.read_json(folder / PLAN)
-        except ValueError:
-            files.write_json(folder / PLAN, {"diagnosis": diagnose().to_json()})
+    if group.is_main and isinstance(attempt(partial(files.read_json, folder / PLAN)), Exception):
+        files.write_json(folder / PLAN, {"diagnosis": diagnose().to_json()})
     group.wait()
     return Diagnosis.from_json(files.read_json(folder / PLAN)["diagnosis"])
 

@@ -117,7 +117,7 @@ class GradientFinder:
         exact = self.replayable and all(REPAIRS[name].exact or name in OUTER for name in repairs)
         predicted = attempt(partial(self.reference(repairs).predicted, repaired(self.model, repairs), exact, parts))
         if isinstance(predicted, Exception):
-            self.errors[repairs[0] if repairs else OWN] = f"{type(predicted).__name__}: {predicted!s:.160}"
+            self.errors[repairs[0] if repairs else OWN] = error_words(predicted)
             return None
         self.errors.pop(repairs[0] if repairs else OWN, None)
         return Candidate(Gradient(repairs), predicted) if predicted.any() else None
@@ -181,6 +181,10 @@ class GradientFinder:
             return False
         answers = (self.reference(each.gradient.repairs).first_logits.argmax(1) for each in (own, other))
         return torch.equal(*answers) and bool(correlations(own.predicted, other.predicted).nanmean() < MISLEADING)
+
+
+def error_words(error: Exception) -> str:
+    return f"{type(error).__name__}: {error!s:.160}"
 
 
 def covers(first: Candidate, second: Candidate) -> bool:

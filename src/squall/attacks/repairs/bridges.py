@@ -13,6 +13,8 @@ from squall.attacks.repairs.fits import imitation
 from squall.runtime.calling import Model
 
 EXITS = {"numpy", "array", "tolist"}
+# Fresh memory often holds an earlier copy of the images, which would pass for a step's output.
+UNFILLED = {"empty", "empty_like", "new_empty"}
 # A tensor that comes back is the output of the step that another went into if they correlate this well. Filters and
 # codecs leave more, even of a noisy image, and noise or a mask has far less.
 LEAST_CORRELATION = 0.2
@@ -33,6 +35,9 @@ class Bridge(TorchFunctionMode):
         kwargs, name = kwargs or {}, name_of(func)
         if getattr(func, "__name__", "") in ("__get__", "__set__") and name != "data":
             return func(*args, **kwargs)
+        if name in UNFILLED:
+            (fresh := func(*args, **kwargs)).data.zero_()
+            return fresh
         args = with_tensors(self.join, args) if self.cut else args
         if not args or not has_gradient(first := args[0]):
             return func(*args, **kwargs)
