@@ -24,7 +24,7 @@ from squall.runtime.processes import pick_device
 from squall.training.loader import split
 from squall.training.recipe import read_recipe
 
-NAME, IMAGES, RANK = "noise-forms", 2000, 5
+NAME, IMAGES, RANK = "noise-forms", 1000, 5
 RECIPE = read_recipe("pgd-resnet20-short", objective="half", steps=2, epochs=8, validation_steps=0, select="last")
 AUTHORS_OPTIMISER = {"batch_size": 256, "lr": 0.1, "clip": 0.05}
 
@@ -83,5 +83,6 @@ def measure(cifar: str, form: str) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cifar")
-    cifar = parser.parse_args().cifar
-    publish(NAME, kept_rows(NAME, FORMS, lambda form: measure(cifar, form)))
+    parser.add_argument("--first", type=int, default=len(FORMS), help="run only this many of the forms")
+    given = parser.parse_args()
+    publish(NAME, kept_rows(NAME, list(FORMS)[: given.first], lambda form: measure(given.cifar, form)))

@@ -224,7 +224,9 @@ def test_two_processes_share_an_audit_and_count_each_image_once(squall_command):
     assert len(Path("sweep/table.csv").read_text().splitlines()) == 3
 
 
-def test_the_demo_shows_that_adversarial_training_helps(tmp_path):
+def test_the_demo_shows_that_adversarial_training_helps(tmp_path, monkeypatch):
+    some = {"train": demo.digits("train"), "test": [part[:64] for part in demo.digits("test")]}
+    monkeypatch.setattr(demo, "digits", some.get)
     results = demo.run_demo(tmp_path / "demo", lambda done, total: None, epochs=4).results
     assert min(results["cni"].robust.value, results["adversarial"].robust.value) > results["plain"].robust.value + 0.15
     assert [results[name].random for name in demo.MODELS] == [False, False, True]

@@ -1,6 +1,5 @@
 """`squall predict`."""
 
-import secrets
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -31,16 +30,15 @@ def predict(
 ) -> None:
     """Classify images. Prints the file, the class, and the share of the calls that gave it."""
     from squall.data import read_image
-    from squall.evaluation.scoring import vote
+    from squall.evaluation.scoring import votes
     from squall.runtime.processes import pick_device
 
     o.refuse_alphabetical(classes)
     paths = [path for given in images for path in files_in(given)]
     classifier = o.classifier_of(model, context.params, pick_device(device))
     names = dict(enumerate(classifier.classes or ())) | {-1: "no answer"}
-    for path in paths:
-        image = read_image(path, classifier.resize)
-        number, share = vote(classifier.module, image, draws, secrets.randbits(62) if seed is None else seed)
+    answers = votes(classifier.module, (read_image(path, classifier.resize) for path in paths), draws, seed)
+    for path, (number, share) in zip(paths, answers, strict=True):
         print(f"{path}\t{names.get(number, number)}\t{share:.0%}")
     display.print_preparation(classifier, sys.stderr)
 

@@ -1,6 +1,8 @@
 """The scorer: the user's own model, in its own precision, on draws that nothing else has seen."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,7 @@ from squall.core.validation import as_images, as_labels, at_least, check_classes
 from squall.data import Batches, Chunk
 from squall.models.attributes import opened
 from squall.results.outcomes import NO_ANSWER
-from squall.runtime.calling import Model, user_model
+from squall.runtime.calling import Model, UserModel, user_model
 from squall.runtime.memory import MicroBatches, batch_size
 from squall.runtime.seeding import fingerprint, seeded
 
@@ -115,11 +117,21 @@ def predict(
     return torch.stack(predictions, 1).int().cpu(), torch.stack(among, 1).cpu()
 
 
-def vote(model: nn.Module, image: Tensor, draws: int, seed: int) -> tuple[int, float]:
-    """The class that `draws` calls on one `(C, H, W)` image give most often, and its share of them."""
+def votes(model: nn.Module, images: Iterable[Tensor], draws: int, seed: int | None) -> Iterator[tuple[int, float]]:
+    """For each `(C, H, W)` image, the class that `draws` calls give most often, and its share of them.
+
+    With a `seed` every image meets the same draws, and without one they are unpredictable.
+    """
     at_least(1, draws=draws)
-    images = as_images(image[None])
-    with user_model(model, images, probe_randomness=False) as user, seeded(seed, "vote"):
-        answers = predict(user, images.to(user.device), torch.zeros(1, dtype=torch.long), draws, False, Goal())[0][0]
-    winner = answers.mode().values
-    return int(winner), float((answers == winner).float().mean())
+    with ExitStack() as stack:
+        users: dict[torch.Size, UserModel] = {}
+        for image in images:
+            batch = as_images(image[None])
+            if batch.shape not in users:  # a set-up costs more than the vote, and checks that the model takes the size
+                stack.close()
+                users = {batch.shape: stack.enter_context(user_model(model, batch, probe_randomness=False))}
+            user, label = users[batch.shape], torch.zeros(1, dtype=torch.long)
+            with seeded(secrets.randbits(62) if seed is None else seed, "vote"):
+                answers = predict(user, batch.to(user.device), label, draws, False, Goal())[0][0]
+            winner = answers.mode().values
+            yield int(winner), float((answers == winner).float().mean())
