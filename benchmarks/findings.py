@@ -74,7 +74,7 @@ def noise_rows(runner: Runner) -> list[Row]:
 
 def draw_layers(runner: Runner, run: Training) -> None:
     white, coloured = zip(*(noise.parts() for noise in noises_in(runner.classifier(run).module).values()), strict=True)
-    drawing, axes = plots.figure("Layer", "Size, in deviations of the layer's weights", (6.4, 3.4))
+    drawing, axes = plots.figure("Layer", "Size, in deviations of the weights", (6.4, 3.4))
     layers = range(1, len(white) + 1)
     for label, sizes, start in (("White", white, WHITE_START), ("Coloured", coloured, COLOUR_START)):
         (line,) = axes.plot(layers, sizes, "o-", markersize=4, label=label)
@@ -120,9 +120,8 @@ if __name__ == "__main__":
     parser.add_argument("cifar")
     parser.add_argument("runs", type=Path)
     parser.add_argument("--restore", action="store_true")
-    parser.add_argument("--scale", default="small")
     given = parser.parse_args()
-    runner = Runner(given.cifar, Scale(given.scale), 0, given.runs.resolve() / STORE, pick_device(None), lambda _: None)
+    runner = Runner(given.cifar, Scale("small"), 0, given.runs.resolve() / STORE, pick_device(None), lambda _: None)
     if given.restore:
         for run in kept_runs(runner.scale):
             restore(runner, run)
