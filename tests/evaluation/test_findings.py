@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from toys import Wrapped, best_margin, linear, names, noisy
 
 import squall
 from squall import L2, Linf
+from squall.evaluation.notes import about_the_model
+from squall.results.diagnosis import Gradient
 
 THREAT = Linf(0.02)
 
@@ -164,3 +167,11 @@ def test_a_replayed_draw_that_differs_by_row_is_attacked_in_place():
     assert result.robust.value == pytest.approx(
         float((best_margin(model, shifted(images), labels, THREAT) < 0).float().mean())
     )
+
+
+@pytest.mark.parametrize("true", [False, True])
+def test_only_a_model_whose_gradient_is_false_is_said_to_hide_it(true):
+    diagnosis = squall.audit(*linear(count=4), threat=THREAT, effort="quick").diagnosis
+    gradients = Gradient(("bridge",)), Gradient(verified=true)
+    (finding,) = about_the_model(replace(diagnosis, gradients=gradients))
+    assert (finding.name, "Hiding" in finding.message) == ("gradient_repaired", not true)

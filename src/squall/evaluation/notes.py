@@ -40,11 +40,14 @@ def about_the_model(diagnosis: Diagnosis) -> Iterator[Finding]:
         done = (
             "followed the classifier inside it" if main.inner else " and ".join(REPAIRS[n].words for n in main.repairs)
         )
-        yield Finding(
-            "gradient_repaired",
-            f"The model's own gradient is {STATES[diagnosis.gradient]}, so the attack {done}. Hiding a gradient is no "
-            "defence: expect tools that do not repair it to report too high an accuracy.",
-        )
+        if any(each.own and each.verified for each in diagnosis.gradients):
+            words = f"The model's own gradient is true, but another predicts the model better, so the attack {done}."
+        else:
+            words = (
+                f"The model's own gradient is {STATES[diagnosis.gradient]}, so the attack {done}. Hiding a gradient "
+                "is no defence: expect tools that do not repair it to report too high an accuracy."
+            )
+        yield Finding("gradient_repaired", words)
 
 
 def about_the_labels(outcomes: Outcomes, classes: int) -> Iterator[Finding]:
