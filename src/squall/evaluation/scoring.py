@@ -2,8 +2,8 @@
 
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from squall.core.validation import as_images, as_labels, at_least, check_classes
 from squall.data import Batches, Chunk
 from squall.models.attributes import opened
 from squall.results.outcomes import NO_ANSWER
-from squall.runtime.calling import Model, UserModel, user_model
+from squall.runtime.calling import Model, user_model
 from squall.runtime.memory import MicroBatches, batch_size
 from squall.runtime.seeding import fingerprint, seeded
 
@@ -123,15 +123,12 @@ def votes(model: nn.Module, images: Iterable[Tensor], draws: int, seed: int | No
     With a `seed` every image meets the same draws, and without one they are unpredictable.
     """
     at_least(1, draws=draws)
-    with ExitStack() as stack:
-        users: dict[torch.Size, UserModel] = {}
-        for image in images:
-            batch = as_images(image[None])
-            if batch.shape not in users:  # a set-up costs more than the vote, and checks that the model takes the size
-                stack.close()
-                users = {batch.shape: stack.enter_context(user_model(model, batch, probe_randomness=False))}
-            user, label = users[batch.shape], torch.zeros(1, dtype=torch.long)
-            with seeded(secrets.randbits(62) if seed is None else seed, "vote"):
-                answers = predict(user, batch.to(user.device), label, draws, False, Goal())[0][0]
-            winner = answers.mode().values
-            yield int(winner), float((answers == winner).float().mean())
+    batches, label = (as_images(image[None]) for image in images), torch.zeros(1, dtype=torch.long)
+    # A set-up costs more than a vote, and checks that the model takes the size. So images of one size share it.
+    for _, alike in groupby(batches, Tensor.size):
+        with user_model(model, first := next(alike), probe_randomness=False) as user:
+            for batch in chain([first], alike):
+                with seeded(secrets.randbits(62) if seed is None else seed, "vote"):
+                    answers = predict(user, batch.to(user.device), label, draws, False, Goal())[0][0]
+                winner = answers.mode().values
+                yield int(winner), float((answers == winner).float().mean())
