@@ -10,6 +10,7 @@ import argparse
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from harness import kept_rows, publish
@@ -57,11 +58,18 @@ def with_authors_noise(net: nn.Module, gain: float) -> Noisy:
     return noisy
 
 
+def with_own_noise(net: nn.Module, gain: float) -> Noisy:
+    """It reads its gain from the module, where `results` sets it."""
+    return squall.inject_noise(net, RANK)
+
+
+# How to add the noise, V's gain, and changes to the recipe.
 FORMS = {
-    "Squall's": (lambda net: squall.inject_noise(net, RANK), {}),
-    "The authors' noise, V slowed": (lambda net: with_authors_noise(net, GAIN), {}),
-    "The authors' noise, V clipped": (lambda net: with_authors_noise(net, 1), AUTHORS_OPTIMISER),
-    "No noise": (lambda net: net, {}),
+    "Squall's": (with_own_noise, GAIN, {}),
+    "Squall's, V 4 times as fast": (with_own_noise, 2 * GAIN, {}),
+    "The authors' noise, V slowed": (with_authors_noise, GAIN, {}),
+    "The authors' noise, V clipped": (with_authors_noise, 1, AUTHORS_OPTIMISER),
+    "No noise": (lambda net, gain: net, GAIN, {}),
 }
 
 
@@ -69,11 +77,16 @@ FORMS = {
 def results(cifar: str, form: str) -> dict[str, squall.Result]:
     data, folder = open_data(cifar, "train"), Path("runs", NAME, form)
     held_out = data.subset(split(len(data), RECIPE.validation, None, seed=0)[1]).sample(IMAGES)
-    defend, settings = FORMS[form]
-    with squall.seeded(0):
-        model = defend(ResNet(20))
-    model = squall.train(model, data, RECIPE, out=folder / "model", **settings)
-    return attacked(model.to(pick_device(None)), held_out, folder)
+    defend, gain, settings = FORMS[form]
+    # Every form draws with torch alone, so on a GPU its step can be one CUDA graph.
+    with (
+        patch("squall.defenses.noise.GAIN", gain),
+        patch("squall.training.learner.repeats_its_kernels", lambda *_: True),
+    ):
+        with squall.seeded(0):
+            model = defend(ResNet(20), gain)
+        model = squall.train(model, data, RECIPE, out=folder / "model", **settings)
+        return attacked(model.to(pick_device(None)), held_out, folder)
 
 
 def measure(cifar: str, form: str) -> dict[str, Any]:
@@ -83,6 +96,5 @@ def measure(cifar: str, form: str) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cifar")
-    parser.add_argument("--first", type=int, default=len(FORMS), help="run only this many of the forms")
     given = parser.parse_args()
-    publish(NAME, kept_rows(NAME, list(FORMS)[: given.first], lambda form: measure(given.cifar, form)))
+    publish(NAME, kept_rows(NAME, FORMS, lambda form: measure(given.cifar, form)))

@@ -7,15 +7,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from squall.attacks.rules import cosine
 from squall.core import validation
 from squall.core.errors import InputError
+from squall.data import ImageSet
 from squall.defenses.barrage import Barrage
 from squall.nets.surrogate import Surrogate, Surrogates
 from squall.runtime import files, seeding
 from squall.runtime.identity import describe, digest, image_digests, raw
-from squall.training.datasets import BLOCK
+from squall.training.datasets import BLOCK, FileData
+from squall.training.loader import HELD_BYTES
 from squall.transforms import Transform
 from squall.transforms.ops import upload
 
@@ -57,6 +60,9 @@ def train_surrogates(
     if not chosen:
         raise InputError(f"transforms all need colour, but images have shape {tuple(shape)}; choose others")
 
+    # Decoding a batch takes longer than a GPU's step on it.
+    if isinstance(images, ImageSet) and (held := FileData(images).whole(torch.arange(len(images)), HELD_BYTES)):
+        images = TensorDataset(*held)
     folder = Path(out)
     torch.empty(0, device=device)  # starts a GPU, so that `seeded` finds its generator
     settings = {"images": len(images), "shape": shape, "steps": steps, "batch_size": batch_size, "lr": lr, "seed": seed}
