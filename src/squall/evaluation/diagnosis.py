@@ -12,10 +12,11 @@ from squall import losses
 from squall.attacks.gradients import Backprop, input_gradient
 from squall.attacks.repairs import REPAIRS, repaired
 from squall.attacks.task import Task
+from squall.core.errors import error_words
 from squall.evaluation.checks.batch_independence import depends_on_batch, differs_by_row
 from squall.evaluation.checks.finite_differences import SOUND
 from squall.evaluation.setup import Substitute
-from squall.evaluation.substitutes import GradientFinder, error_words
+from squall.evaluation.substitutes import GradientFinder
 from squall.results.diagnosis import Diagnosis, Gradient, Output, OwnGradient
 from squall.runtime.calling import UserModel, attempt
 from squall.runtime.planner import plan_attack

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from squall.core.errors import InputError
+from squall.core.errors import InputError, error_words
 from squall.evaluation.checks import Audit, Check, Evidence, NotRun, Verdict
 from squall.evaluation.records import Record, as_lines, from_lines
 from squall.evaluation.setup import NOTHING_LEFT
@@ -50,7 +50,7 @@ def measure(check: Check[Any], job: Callable[[Tensor], Evidence | NotRun], rows:
 
     found = attempt(columns) if len(rows) else {}
     if not isinstance(found, dict):
-        reason = found.reason if isinstance(found, NotRun) else f"It stopped with {type(found).__name__}: {found}"
+        reason = found.reason if isinstance(found, NotRun) else f"It stopped with {error_words(found)}"
         record[NOT_RUN] = torch.cat([record[NOT_RUN], as_lines([[check.name, reason]])])
         return
     for name, values in found.items():
@@ -95,7 +95,7 @@ def verdict(check: Check[Any], evidence: Evidence | None, not_run: str | None, a
     elif evidence is not None:
         concluded = attempt(lambda: check.conclude(evidence, audit))
         crashed = isinstance(concluded, Exception)
-        found = Verdict("skipped", f"It stopped with {type(concluded).__name__}: {concluded}") if crashed else concluded  # type: ignore[assignment]
+        found = Verdict("skipped", f"It stopped with {error_words(concluded)}") if crashed else concluded  # type: ignore[assignment]
     if check.about_attack and not_run is None and (found.status != "passed" or found.finding):
         if audit.resisted < NOTHING_LEFT:
             return Verdict(

@@ -11,7 +11,7 @@ from torch import Tensor
 from squall.attacks import Attack
 from squall.attacks.gust import SURE
 from squall.attacks.task import Task, mean_and_deviation
-from squall.core.errors import InputError
+from squall.core.errors import InputError, error_words
 from squall.evaluation.choice import FIRST_DRAWS, compare
 from squall.evaluation.progress import ProgressLog
 from squall.evaluation.setup import Setup, Substitute
@@ -134,7 +134,7 @@ class Search:
         found = job() if on.gradient.own else attempt(job)
         if isinstance(found, Exception):
             self.crashed.add(on.gradient.name)
-            found, budget = self.best.points[rows], f"{budget}; stopped with {type(found).__name__}: {found!s:.120}"
+            found, budget = self.best.points[rows], f"{budget}; stopped with {error_words(found)}"
             return found, self.offer(name, found, rows, budget=budget, passes=model.images, gradient=on.gradient)
         self.moved[rows] |= (found != task.images).flatten(1).any(1)
         return found, self.offer(name, found, rows, budget=budget, passes=model.images, gradient=on.gradient)

@@ -11,6 +11,7 @@ from squall.attacks.repairs import REPAIRS, repaired
 from squall.attacks.repairs.first_layer import first_layer_inputs
 from squall.attacks.repairs.outputs import ONE_AT_A_TIME, TAP
 from squall.attacks.task import Task
+from squall.core.errors import error_words
 from squall.evaluation.checks.finite_differences import DIRECTIONS, SOUND, Differences, correlations
 from squall.results.diagnosis import OWN, Gradient
 from squall.runtime.calling import Model, attempt
@@ -181,10 +182,6 @@ class GradientFinder:
             return False
         answers = (self.reference(each.gradient.repairs).first_logits.argmax(1) for each in (own, other))
         return torch.equal(*answers) and bool(correlations(own.predicted, other.predicted).nanmean() < MISLEADING)
-
-
-def error_words(error: Exception) -> str:
-    return f"{type(error).__name__}: {error!s:.160}"
 
 
 def covers(first: Candidate, second: Candidate) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.export.passes import move_to_device_pass
 
-from squall.core.errors import InputError
+from squall.core.errors import InputError, error_words
 from squall.data import Resize
 from squall.models.attributes import native_size
 from squall.nets.pretrained import Classifier
@@ -47,7 +47,7 @@ def from_exported(path: Path, device: torch.device | str) -> Classifier:
     try:
         program = move_to_device_pass(torch.export.load(path, extra_files=notes), torch.device(device))
     except Exception as error:  # its errors have no common base
-        raise InputError(f"{path} is no program that this PyTorch can open ({error!s:.120}); export it again") from None
+        raise InputError(f"this PyTorch cannot open {path} ({error_words(error)}); export it again") from None
     names = program.graph_signature.user_inputs
     inputs: list[Any] = [node.meta["val"] for node in program.graph.nodes if node.name in names]
     if len(inputs) != 1 or inputs[0].ndim != 4:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from squall.core.errors import error_words
 from squall.defenses.barrage import Barrage
 from squall.models.checkpoints import split_barrage
 from squall.nets.registry import LIBRARIES
@@ -142,7 +143,7 @@ class Learner:
         if self.plan.graph and not self.graph:
             found = attempt(partial(Graphed, step, batch, [*self.model.buffers(), *objective.buffers()]))
             if isinstance(found, Exception):
-                warnings.warn(f"a CUDA graph failed ({found!s:.120}); training goes on without one", stacklevel=1)
+                warnings.warn(f"a CUDA graph failed ({error_words(found)}); training goes on without", stacklevel=1)
                 self.plan = replace(self.plan, graph=False)
             else:
                 self.graph = found

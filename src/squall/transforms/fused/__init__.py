@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from squall.core.errors import error_words
 from squall.runtime.calling import attempt
 
 Example = Callable[[Tensor], Tensor]
@@ -59,7 +60,7 @@ def agrees(example: Example, device: torch.device) -> bool:
         )
 
     if (found := attempt(close)) is not True:
-        cause = "differ from the tensor form" if found is False else f"fail ({found!s:.120})"
+        cause = "differ from the tensor form" if found is False else f"fail ({error_words(found)})"
         warnings.warn(f"the Triton kernels of {example.__module__} {cause}; it runs without them, slowly", stacklevel=1)
     return found is True
 
