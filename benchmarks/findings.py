@@ -8,13 +8,13 @@ RUNS holds a folder for each experiment, under its name, and their store. Whatev
 
 import argparse
 import csv
-import shutil
 from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from harness import RESULTS, publish
+from kept import WEIGHTS, copy_model
 from PIL import Image
 from published import figures
 
@@ -31,7 +31,7 @@ from squall.runtime import files
 from squall.runtime.processes import pick_device
 from squall.training.state import METRICS
 
-KEPT, WEIGHTS = RESULTS / "experiments", Path(__file__).parent / "weights"
+KEPT = RESULTS / "experiments"
 # The gallery's photo is not the project's to hand on, and token runs show only that the code runs.
 NOT_KEPT = ("bart-gallery", "cni-wide-cifar10", "cni-wide-cifar100")
 Row = dict[str, Any]
@@ -39,15 +39,6 @@ Row = dict[str, Any]
 
 def kept_runs(scale: Scale) -> list[Any]:
     return [*(cni.main_run(scale, label) for label in cni.MAIN_ROWS), bart.plain(scale), bart.tuned(scale)]
-
-
-def copy_model(source: Path, target: Path) -> None:
-    """The checkpoint and its metrics, with the name of any start in place of that run's path."""
-    config = files.read_json(source / files.CONFIG)
-    config["recipe"]["net"] = Path(config["recipe"]["net"]).name
-    files.write_json(target / files.CONFIG, config)
-    for name in (files.WEIGHTS, METRICS):
-        shutil.copyfile(source / name, target / name)
 
 
 def restore(runner: Runner, run: Training) -> None:
