@@ -1,22 +1,25 @@
 """Which recipe gains most over `pgd-resnet20` in one hour of two CPU cores?
 
-    python benchmarks/recipes.py CIFAR10 minutes|choose|test
+    python benchmarks/recipes.py CIFAR10 minutes|train|choose|test [FINALIST ...]
 
-`minutes` times each recipe's steps on this CPU, which shows that its epochs fit the hour. `choose` trains the
-finalists, on any device, and audits them on the 2,000 training images that they hold out. The rule, fixed beforehand:
-the winner has most accuracy under the audit, less whatever clean accuracy it has lost. It is then trained with noise
-too, and the rule is applied again. `test` takes the winner and the baseline to 2,000 test images, under `thorough`.
+`minutes` times each recipe's steps on this CPU, which shows that its epochs fit the hour. `train` trains the finalists,
+on any device, and keeps them in weights/finalists. `choose` audits them on the 2,000 training images that they hold
+out. The rule, fixed beforehand: the winner has most accuracy under the audit, less whatever clean accuracy it has lost.
+Once all have run, it is trained with noise too, and the rule is applied again. `test` takes the winner of all and the
+baseline to 2,000 test images, under `thorough`.
 """
 
 import argparse
 import statistics
 import time
+from collections.abc import Iterable
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from harness import publish
+from kept import WEIGHTS, copy_model
 from torch import nn
 
 import squall
@@ -72,9 +75,10 @@ def minutes(data: ImageSet, name: str) -> Row:
 
 
 def trained(cifar: str, name: str) -> nn.Module:
-    if len(read_history(folder := FOLDER / name / "model")) < recipe(name).epochs:
-        squall.train(None, cifar, recipe(name), out=folder)
-    return squall.load(folder).to(pick_device(None))
+    if len(read_history(kept := WEIGHTS / "finalists" / name)) < recipe(name).epochs:
+        squall.train(None, cifar, recipe(name), out=FOLDER / name / "model")
+        copy_model(FOLDER / name / "model", kept)
+    return squall.load(kept).to(pick_device(None))
 
 
 @cache
@@ -94,8 +98,10 @@ def best(trials: dict[str, squall.Result]) -> str:
     return max(trials, key=lambda name: trials[name].robust.value - max(clean - trials[name].clean.value, 0))
 
 
-def all_trials(cifar: str) -> dict[str, squall.Result]:
-    trials = {name: trial(cifar, name) for name in FINALISTS}
+def trials_of(cifar: str, names: Iterable[str] = FINALISTS) -> dict[str, squall.Result]:
+    trials = {name: trial(cifar, name) for name in (BASELINE, *names)}
+    if len(trials) < len(FINALISTS):
+        return trials
     return trials | {(noisy := best(trials) + WITH_NOISE): trial(cifar, noisy)}
 
 
@@ -114,12 +120,17 @@ def rows(results: dict[str, squall.Result]) -> list[Row]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cifar")
-    parser.add_argument("stage", choices=("minutes", "choose", "test"))
+    parser.add_argument("stage", choices=("minutes", "train", "choose", "test"))
+    parser.add_argument("finalists", nargs="*", choices=FINALISTS, help="by default, all")
     given = parser.parse_args()
-    if given.stage == "minutes":
-        found = [minutes(open_data(given.cifar, "train"), name) for name in FINALISTS]
-    elif given.stage == "choose":
-        found = rows(all_trials(given.cifar))
-    else:
-        found = rows({name: final(given.cifar, name) for name in (BASELINE, best(all_trials(given.cifar)))})
-    publish(f"recipes-{given.stage}", found)
+    cifar, names = given.cifar, given.finalists or FINALISTS
+    match given.stage:
+        case "minutes":
+            publish("recipes-minutes", [minutes(open_data(cifar, "train"), name) for name in names])
+        case "train":
+            for name in names:
+                trained(cifar, name)
+        case "choose":
+            publish("recipes-choose", rows(trials_of(cifar, names)))
+        case "test":
+            publish("recipes-test", rows({name: final(cifar, name) for name in (BASELINE, best(trials_of(cifar)))}))
