@@ -1,14 +1,18 @@
 """Each repair must give the gradient of the differentiable model that the opaque one stands for."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from zoo.masking import Reverse, numpy_median, torch_median
 from zoo.parts import Step, through
 
 from squall.attacks.repairs import repaired
+from squall.attacks.repairs.fits import imitation
 from squall.core.threats import cosines
 from squall.runtime.seeding import seeded
 
@@ -98,6 +102,31 @@ def gradient(model):
 def test_a_repair_gives_the_hidden_gradient(name):
     repairs, model, truth = CASES[name]
     assert cosines(gradient(repaired(model, repairs)), gradient(truth)).min() > (0.85 if "noise" in name else 0.9)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_repair_frees_its_tensors_without_the_garbage_collector(name):
+    repairs, model, _ = CASES[name]
+    call, storages = repaired(model, repairs), []
+
+    def watched(x):
+        storages.append(StorageWeakRef(x.untyped_storage()))
+        return call(x)
+
+    gc.disable()
+    try:
+        gradient(watched)
+        assert storages[0].expired()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("step", [blur, torch_median])
+def test_a_filter_is_found_from_a_sample_of_a_large_image(step):
+    with seeded(0):
+        source, weights = torch.rand(1, 3, 200, 185, requires_grad=True), torch.randn(1, 3, 200, 185)
+    outputs = imitation(step(source), source), step(source)
+    assert cosines(*(torch.autograd.grad(output, source, weights)[0] for output in outputs)) > 0.99
 
 
 def test_a_code_book_gets_the_slope_of_its_nearest_entries():

@@ -76,13 +76,10 @@ def tensors_in(args: Any) -> list[Tensor]:
 
 def with_tensors(change: Callable[[Tensor], Tensor], args: Any) -> Any:
     """The arguments, with each of those tensors changed."""
-
-    def one(arg: Any) -> Any:
-        if type(arg) in (list, tuple):
-            return type(arg)(map(one, arg))
-        return change(arg) if isinstance(arg, Tensor) else arg
-
-    return one(tuple(args))
+    # A recursive inner function would be a reference cycle, and keep a repair's tensors alive after its call.
+    if type(args) in (list, tuple):
+        return type(args)(with_tensors(change, arg) for arg in args)
+    return change(args) if isinstance(args, Tensor) else args
 
 
 def has_gradient(value: object) -> bool:

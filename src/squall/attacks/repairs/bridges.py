@@ -66,7 +66,7 @@ class Bridge(TorchFunctionMode):
                 return tensor
         with unobserved():
             sources = [source.to(tensor.device) for source in self.cut[tensor.shape].values()]
-            fit = correlations(torch.stack(sources).detach(), tensor.detach()).abs()
+            fit = correlations(sources, tensor).abs()
             if not fit.max() > LEAST_CORRELATION:
                 return tensor
             # Of sources that fit about as well, a later one may have been rounded, and have no slope left.
@@ -75,9 +75,15 @@ class Bridge(TorchFunctionMode):
         return self.joined[id(tensor)][1]
 
 
-def correlations(sources: Tensor, value: Tensor) -> Tensor:
-    x, y = sources.reshape(len(sources), -1).float(), value.reshape(1, -1).float()
-    return torch.cosine_similarity(x - x.mean(1, keepdim=True), y - y.mean()).nan_to_num(0.0)
+def correlations(sources: list[Tensor], value: Tensor) -> Tensor:
+    """One source at a time, since a model may cut dozens of tensors as large as the batch."""
+
+    def centred(tensor: Tensor) -> Tensor:
+        flat = tensor.detach().flatten().float()
+        return flat - flat.mean()
+
+    y = centred(value)
+    return (torch.stack([x @ y / (x @ x).sqrt() for x in map(centred, sources)]) / (y @ y).sqrt()).nan_to_num(0, 0, 0)
 
 
 def bridged(model: Model) -> Model:

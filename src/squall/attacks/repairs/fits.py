@@ -1,5 +1,7 @@
 """A differentiable stand-in for an opaque step, fitted to what went into it and what came out."""
 
+from math import isqrt
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -39,19 +41,25 @@ def scaled(value: Tensor, source: Tensor) -> tuple[float, Tensor]:
     return float(((y - slope * x).square().sum() / y.square().sum()).nan_to_num(0.0)), slope * source
 
 
+def sample_stride(images: Tensor) -> int:
+    """Between the pixels that a fit looks at. It is odd, so as to meet every place in a codec's blocks."""
+    return isqrt(images[0, 0].numel() // SAMPLE_PIXELS) | 1
+
+
 def selected(value: Tensor, source: Tensor) -> Tensor | None:
     """For a median or another filter that copies each pixel from a neighbour: the mean of the neighbours it may be."""
     for side in range(3, FILTER_SIDE + 1, 2):
-        if matches(value[:SAMPLE_IMAGES], source[:SAMPLE_IMAGES].detach(), side)[0].any(-1).float().mean() > COPIED:
+        same, _ = matches(value[:SAMPLE_IMAGES], source[:SAMPLE_IMAGES].detach(), side, sample_stride(value))
+        if same.any(-1).float().mean() > COPIED:
             same, neighbours = matches(value, source, side)
             return (neighbours * same).sum(-1) / same.sum(-1).clamp_min(1)
     return None
 
 
-def matches(value: Tensor, source: Tensor, side: int) -> tuple[Tensor, Tensor]:
+def matches(value: Tensor, source: Tensor, side: int, stride: int = 1) -> tuple[Tensor, Tensor]:
     """Which of each pixel's neighbours in `source` have its `value` on 256 levels, and those neighbours."""
-    neighbours = F.pad(source, (side // 2,) * 4, "replicate").unfold(2, side, 1).unfold(3, side, 1).flatten(4)
-    gaps = (neighbours.detach() - value[..., None]).abs()
+    neighbours = F.pad(source, (side // 2,) * 4, "replicate").unfold(2, side, stride).unfold(3, side, stride).flatten(4)
+    gaps = (neighbours.detach() - value[:, :, ::stride, ::stride, None]).abs()
     return (gaps < 1 / 255) & (gaps == gaps.amin(-1, keepdim=True)), neighbours
 
 
@@ -59,9 +67,9 @@ def filtered(value: Tensor, source: Tensor) -> tuple[float, Tensor]:
     """Likewise for the convolution of `source` that least squares finds."""
     count, channels, height, width = value.shape
     padded = F.pad(source, (FILTER_SIDE // 2,) * 4, "replicate")
-    some = slice(None, None, max(1, count * height * width // SAMPLE_PIXELS))
-    patches = F.unfold(padded.detach()[some], FILTER_SIDE).transpose(1, 2).flatten(0, 1)
-    pixels = value[some].flatten(2).transpose(1, 2).flatten(0, 1)
+    some, stride = slice(None, None, max(1, count * height * width // SAMPLE_PIXELS)), sample_stride(value)
+    patches = F.unfold(padded.detach()[some], FILTER_SIDE, stride=stride).transpose(1, 2).flatten(0, 1)
+    pixels = value[some, :, ::stride, ::stride].flatten(2).transpose(1, 2).flatten(0, 1)
     x, y = patches - patches.mean(0), pixels - pixels.mean(0)
     gram = x.T @ x
     gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-12)
