@@ -26,6 +26,7 @@ import squall
 from squall.data import ImageSet, open_data
 from squall.evaluation.analyses.comparison import gap
 from squall.experiments.tables import RETRIES
+from squall.runtime import files
 from squall.runtime.processes import pick_device
 from squall.training.loader import split
 from squall.training.recipe import Recipe, read_recipe
@@ -74,8 +75,14 @@ def minutes(data: ImageSet, name: str) -> Row:
     return {"recipe": name, "epochs": own.epochs, "step s": step, "minutes": step * steps / 60}
 
 
+def is_finished(run: Path, wanted: Recipe) -> bool:
+    return len(read_history(run)) == wanted.epochs and files.read_json(run / files.CONFIG)[
+        "recipe"
+    ] == wanted.model_dump(mode="json")
+
+
 def trained(cifar: str, name: str) -> nn.Module:
-    if len(read_history(kept := WEIGHTS / "finalists" / name)) < recipe(name).epochs:
+    if not is_finished(kept := WEIGHTS / "finalists" / name, recipe(name)):
         squall.train(None, cifar, recipe(name), out=FOLDER / name / "model")
         copy_model(FOLDER / name / "model", kept)
     return squall.load(kept).to(pick_device(None))
