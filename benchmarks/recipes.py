@@ -76,9 +76,9 @@ def minutes(data: ImageSet, name: str) -> Row:
 
 
 def is_finished(run: Path, wanted: Recipe) -> bool:
-    return len(read_history(run)) == wanted.epochs and files.read_json(run / files.CONFIG)[
-        "recipe"
-    ] == wanted.model_dump(mode="json")
+    if len(read_history(run)) != wanted.epochs:
+        return False
+    return files.read_json(run / files.CONFIG)["recipe"] == wanted.model_dump(mode="json")
 
 
 def trained(cifar: str, name: str) -> nn.Module:
